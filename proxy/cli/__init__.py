@@ -1,0 +1,24 @@
+"""The `tallygate` command. Each subcommand is the `command` of the module with its name, imported only when used."""
+
+from importlib import import_module
+
+import click
+
+COMMANDS = ("serve", "demo", "check", "usage", "keys")
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group("tallygate", cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tallygate", message="tallygate %(version)s")
+def main() -> None:
+    """Count, limit and bill the tokens that pass between SDKs and your inference servers."""
