@@ -1,0 +1,82 @@
+"""Every metric. No histogram has a tenant label, and no label holds text that a client chose."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import add
+from typing import Literal
+
+# OpenTelemetry's GenAI conventions. Their durations stop at 81.92 s, so the doubling goes on for long streams.
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
+_PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5)
+_DURATION = tuple(2**doublings / 100 for doublings in range(17))
+_OVERHEAD = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0, 5.0)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Family:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    help: str
+    buckets: tuple[float, ...] = ()
+    merge: Callable[[float, float], float] | None = None  # of two workers' gauges; None keeps the later one
+    units: int = 1  # stored for each one shown: a counter adds whole numbers, which floats do exactly
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def _declare(family: Family) -> Family:
+    FAMILIES[family.name] = family
+    return family
+
+
+def _counter(name: str, labels: str, text: str, units: int = 1) -> Family:
+    return _declare(Family(f"tallygate_{name}_total", "counter", tuple(labels.split()), text, units=units))
+
+
+def _gauge(name: str, labels: str, text: str, merge: Callable[[float, float], float] | None) -> Family:
+    return _declare(Family(f"tallygate_{name}", "gauge", tuple(labels.split()), text, merge=merge))
+
+
+def _histogram(name: str, labels: str, text: str, buckets: tuple[float, ...]) -> Family:
+    return _declare(Family(f"tallygate_{name}_seconds", "histogram", tuple(labels.split()), text, buckets))
+
+
+TOKENS = _counter("tokens", "tenant model type", "Billed tokens, as in the ledger.")
+CACHED_TOKENS = _counter("cached_tokens", "tenant model", "The part of the prompt tokens that was cached.")
+REASONING_TOKENS = _counter("reasoning_tokens", "tenant model", "The part of the completion tokens that was reasoning.")
+AUDIO = _counter("audio_seconds", "tenant model", "Billed audio.", units=1000)
+COST = _counter("cost", "tenant model", "Billed cost, in the configured currency.", units=10**12)
+REQUESTS = _counter("requests", "tenant model outcome", "Forwarded inference requests, by how they ended.")
+
+REFUSALS = _counter("refusals", "tenant code limit", "Requests that the proxy answered with an error of its own.")
+OBSERVED = _counter("observed_refusals", "tenant limit", "Requests that only observe-only mode let through.")
+LIMIT_SIZE = _gauge("limit_size", "tenant scope limit", "A limit as configured, in its own unit.", None)
+LIMIT_REMAINING = _gauge("limit_remaining", "tenant scope limit", "What was left of a limit when last used.", None)
+
+COUNTS = _counter("counts", "upstream model type source", "Billed counts, two a request, by where they came from.")
+CORRECTIONS = _counter("corrections", "upstream model reason", "Requests whose reported usage was replaced.")
+ODD = _counter("odd_counts", "upstream model", "Requests billed as reported although the count looked odd.")
+AUDITED_TOKENS = _counter(
+    "audited_tokens", "upstream model type source", "Tokens in audited requests, as reported and as recounted."
+)
+
+UPSTREAM_REQUESTS = _counter("upstream_requests", "upstream outcome status", "Forwarded inference requests.")
+UPSTREAM_HEALTHY = _gauge("upstream_healthy", "upstream", "1 if every worker finds the upstream healthy.", min)
+UPSTREAM_IN_FLIGHT = _gauge("upstream_in_flight", "upstream", "Requests open on the upstream.", add)
+UPSTREAM_QUEUED = _gauge("upstream_queued", "upstream", "Requests waiting for the upstream's capacity.", add)
+FIRST_TOKEN = _histogram("time_to_first_token", "upstream model", "Until a stream's first output.", _FIRST_TOKEN)
+PER_TOKEN = _histogram("time_per_output_token", "upstream model", "A stream's mean, after its first token.", _PER_TOKEN)
+DURATION = _histogram("request_duration", "upstream model", "From a request's arrival to its end.", _DURATION)
+
+STREAMS = _gauge("streams_in_flight", "", "Open streams.", add)
+ADDED_DELAY = _histogram("added_delay", "", "Time that a request spent in the proxy before forwarding.", _OVERHEAD)
+LOOP_LAG = _histogram("loop_lag", "", "How late the event loop ran a timer.", _OVERHEAD)
+CPU = _counter("cpu_seconds", "", "CPU time of the serving processes.", units=10**9)
+WORKERS = _gauge("workers", "", "Serving processes that are alive.", add)
+CONFIG_REJECTED = _gauge("config_rejected", "", "1 if the last reload failed, so an older config is in force.", max)
+REDIS_UP = _gauge("redis_up", "", "1 if every worker reaches Redis. Absent with no Redis configured.", min)
+LEDGER_BACKLOG = _gauge("ledger_backlog", "", "Records not yet committed to the local ledger.", add)
+LEDGER_UNSHIPPED = _gauge("ledger_unshipped", "", "Committed records not yet in PostgreSQL.", max)
+LEDGER_FAILING = _gauge("ledger_failing", "", "1 while writes to the local ledger fail.", max)

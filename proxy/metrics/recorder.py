@@ -1,0 +1,165 @@
+"""What the rest of the proxy tells the metrics. Every call is made on the event loop, and none waits or raises."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from proxy.caller import Caller
+from proxy.config import Config
+from proxy.metrics import catalog
+from proxy.metrics.headroom import HeadroomGauges
+from proxy.metrics.instruments import Counter, Histogram
+from proxy.metrics.labels import MAX_UNLISTED_MODELS, MAX_UNLISTED_TENANTS, OTHER, Names
+from proxy.metrics.scrape import Scraper
+from proxy.metrics.table import Table
+from proxy.metrics.vitals import State, Vitals
+from proxy.usage import Audit, Outcome, Record, Source
+
+TICK = 0.1  # between two samples of loop lag, and two publications of a worker's state
+
+
+class Metrics:
+    def __init__(self, config: Config, clock: Callable[[], float] = time.time) -> None:
+        self.streams = 0
+        self.config_rejected = False
+        self._config = config
+        self._clock = clock
+        self._state: Callable[[], State] = State
+        self._timer: asyncio.TimerHandle | None = None
+        self._shared = False
+        self._tenants = Names(MAX_UNLISTED_TENANTS)
+        self._models = Names(MAX_UNLISTED_MODELS)
+        self._table = table = Table()
+        self._scraper = Scraper(lambda: [table.cells], clock)
+        self._vitals = Vitals(table)
+        self._headroom = HeadroomGauges(table, config, clock)
+        self._tokens = Counter(table, catalog.TOKENS)
+        self._cached_tokens = Counter(table, catalog.CACHED_TOKENS)
+        self._reasoning_tokens = Counter(table, catalog.REASONING_TOKENS)
+        self._audio = Counter(table, catalog.AUDIO)
+        self._cost = Counter(table, catalog.COST)
+        self._requests = Counter(table, catalog.REQUESTS)
+        self._refusals = Counter(table, catalog.REFUSALS)
+        self._observed = Counter(table, catalog.OBSERVED)
+        self._counts = Counter(table, catalog.COUNTS)
+        self._corrections = Counter(table, catalog.CORRECTIONS)
+        self._odd = Counter(table, catalog.ODD)
+        self._audited_tokens = Counter(table, catalog.AUDITED_TOKENS)
+        self._upstream_requests = Counter(table, catalog.UPSTREAM_REQUESTS)
+        self._first_token = Histogram(table, catalog.FIRST_TOKEN)
+        self._per_token = Histogram(table, catalog.PER_TOKEN)
+        self._duration = Histogram(table, catalog.DURATION)
+        self._added_delay = Histogram(table, catalog.ADDED_DELAY)
+        self._loop_lag = Histogram(table, catalog.LOOP_LAG)
+        self.reconfigure(config)
+
+    def share(self, directory: Path | str) -> None:
+        """Record where `SharedMetrics` reads, going on from a dead worker's totals. Call before `start`."""
+        self._table.move_to(Path(directory))
+        self._shared = True
+
+    def watch(self, state: Callable[[], State]) -> None:
+        self._state = state
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        self._tenants.configured = config.tenants or {}
+        self._models.configured = config.models
+        self._headroom.reconfigure(config)
+
+    async def start(self) -> None:
+        self._headroom.reconfigure(self._config)  # a dead worker's table may be older than the config
+        self._tick(time.monotonic())
+
+    async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._vitals.withdraw(self._clock())
+
+    async def scrape(self) -> bytes:
+        """This process's metrics, in the text format."""
+        self._publish()
+        return await self._scraper.scrape()
+
+    def tenant_label(self, caller: Caller) -> str:
+        return OTHER if caller.invented else self._tenants.label(caller.tenant)
+
+    def model_label(self, model: str, known: bool) -> str:
+        return self._models.label(model) if known else OTHER
+
+    def settled(self, record: Record, tenant: str, model: str) -> None:
+        self._bill(record, tenant, model)
+        upstream = record.upstream
+        self._upstream_requests.add((upstream, record.outcome, str(record.status)))
+        self._counts.add((upstream, model, "prompt", record.prompt_source))
+        self._counts.add((upstream, model, "completion", record.completion_source))
+        if record.reason is not None:
+            self._corrections.add((upstream, model, record.reason))
+        self._time(record, (upstream, model))
+
+    def recovered(self, record: Record) -> None:
+        """Count a request that the ledger found open after its process died.
+
+        A record does not say whether a client made its names up, so only names known otherwise become labels.
+        """
+        billed = (record.tenant, record.model) in self._cost.places
+        tenant = record.tenant if billed or record.tenant in self._tenants else OTHER
+        served = any(record.model in (upstream.models or ()) for upstream in self._config.upstreams)
+        counted = (record.upstream, record.model) in self._duration.places
+        self._bill(record, tenant, self.model_label(record.model, served or counted or record.model in self._models))
+
+    def refused(self, tenant: str, code: str, limit: str | None = None) -> None:
+        self._refusals.add((tenant, code, limit or ""))
+
+    def observed(self, tenant: str, limit: str) -> None:
+        self._observed.add((tenant, limit))
+
+    def headroom(self, tenant: str, scope: str, limit_name: str, limit: int, remaining: int) -> None:
+        """Costs are in picos."""
+        self._headroom.set(tenant, scope, limit_name, limit, remaining)
+
+    def drift(self, audit: Audit, model: str) -> None:
+        for part, reported, recounted in (
+            ("prompt", audit.reported_prompt_tokens, audit.recounted_prompt_tokens),
+            ("completion", audit.reported_completion_tokens, audit.recounted_completion_tokens),
+        ):
+            self._audited_tokens.add((audit.upstream, model, part, Source.UPSTREAM), reported)
+            self._audited_tokens.add((audit.upstream, model, part, Source.TOKENIZER), recounted)
+
+    def odd(self, upstream: str, model: str) -> None:
+        self._odd.add((upstream, model))
+
+    def added_delay(self, seconds: float) -> None:
+        self._added_delay.observe((), seconds)
+
+    def _bill(self, record: Record, tenant: str, model: str) -> None:
+        self._tokens.add((tenant, model, "prompt"), record.prompt_tokens)
+        self._tokens.add((tenant, model, "completion"), record.completion_tokens)
+        self._requests.add((tenant, model, record.outcome))
+        self._cost.add((tenant, model), record.cost_picos)
+        if record.cached_tokens:
+            self._cached_tokens.add((tenant, model), record.cached_tokens)
+        if record.reasoning_tokens:
+            self._reasoning_tokens.add((tenant, model), record.reasoning_tokens)
+        if record.audio_ms:
+            self._audio.add((tenant, model), record.audio_ms)
+
+    def _time(self, record: Record, labels: tuple[str, str]) -> None:
+        self._duration.observe(labels, record.duration_ms / 1000)
+        if record.ttft_ms is None or not record.stream:
+            return
+        self._first_token.observe(labels, record.ttft_ms / 1000)
+        if record.outcome is Outcome.COMPLETED and record.completion_tokens > 1:
+            generating = (record.duration_ms - record.ttft_ms) / 1000
+            self._per_token.observe(labels, generating / (record.completion_tokens - 1))
+
+    def _tick(self, due: float) -> None:
+        now = time.monotonic()  # uvloop's own clock has only milliseconds
+        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick, now + TICK)
+        self._loop_lag.observe((), max(now - due, 0))
+        if self._shared:
+            self._publish()
+
+    def _publish(self) -> None:
+        self._vitals.publish(self._state(), self.streams, self.config_rejected, self._clock())

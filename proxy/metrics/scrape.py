@@ -1,0 +1,57 @@
+"""Answering a scrape without delaying streams. One render runs at a time, and scrapes that overlap share it.
+
+A thread that computes without pause makes the loop wait 5 ms for the GIL at each of its callbacks, and those waits
+add up. So the thread is given one short step at a time, and the loop goes round between steps.
+"""
+
+import asyncio
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from proxy.metrics.table import tables_in
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MEMORY_DIRECTORY = "/dev/shm"  # so that a slow disk cannot stall a counter
+
+
+class Scraper:
+    def __init__(self, tables: Callable[[], Iterable["memoryview[float]"]], clock: Callable[[], float]) -> None:
+        self._tables = tables
+        self._clock = clock
+        self._waiting: asyncio.Task[bytes] | None = None
+        self._rendering = asyncio.Lock()
+
+    async def scrape(self) -> bytes:
+        """Joins only a render that has not begun, so the page holds everything recorded before the call."""
+        if self._waiting is None:
+            self._waiting = asyncio.create_task(self._render())
+        return await asyncio.shield(self._waiting)
+
+    async def _render(self) -> bytes:
+        async with self._rendering:
+            self._waiting = None
+            steps, page = self._steps(), []
+            while (piece := await asyncio.to_thread(next, steps, None)) is not None:
+                page.append(piece)
+            return await asyncio.to_thread(b"".join, page)
+
+    def _steps(self) -> Iterator[bytes]:
+        from proxy.metrics.exposition import render  # prometheus_client would slow start-up
+
+        yield from render(self._tables(), self._clock())
+
+
+class SharedMetrics(Scraper):
+    """The metrics of all the workers that were given `directory`, read by the process that started them."""
+
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        parent = _MEMORY_DIRECTORY if os.access(_MEMORY_DIRECTORY, os.W_OK) else None
+        self.directory = Path(tempfile.mkdtemp(prefix="tallygate-metrics-", dir=parent))
+        super().__init__(lambda: tables_in(self.directory), clock)
+
+    def close(self) -> None:
+        shutil.rmtree(self.directory)

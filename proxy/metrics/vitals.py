@@ -1,0 +1,70 @@
+"""The state of one process and its dependencies. These gauges expire unless renewed, so a dead worker's go away."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from proxy.metrics import catalog
+from proxy.metrics.catalog import Family
+from proxy.metrics.instruments import Counter, Gauge
+from proxy.metrics.table import Labels, Table
+
+LIFETIME = 10.0
+
+Reading = tuple[Family, Labels, float]
+
+_FAMILIES = [family for family in catalog.FAMILIES.values() if family.merge is not None]
+
+
+class UpstreamState(NamedTuple):
+    name: str
+    healthy: bool
+    in_flight: int
+    queued: int
+
+
+class State(NamedTuple):
+    upstreams: Sequence[UpstreamState] = ()
+    redis_up: bool | None = None  # None: not configured
+    ledger_backlog: int = 0
+    ledger_unshipped: int = 0
+    ledger_failing: bool = False
+
+
+class Vitals:
+    def __init__(self, table: Table) -> None:
+        self._gauges = {family: Gauge(table, family) for family in _FAMILIES}
+        self._cpu = Counter(table, catalog.CPU)
+        self._cpu_counted_ns = 0
+
+    def publish(self, state: State, streams: int, config_rejected: bool, now: float) -> None:
+        """Set these gauges and withdraw all others: those of removed upstreams, and of a worker that was replaced."""
+        gone = {(family, labels) for family, gauge in self._gauges.items() for labels in gauge.places}
+        for family, labels, value in _readings(state, streams, config_rejected):
+            self._gauges[family].set(labels, value, now, now + LIFETIME)
+            gone.discard((family, labels))
+        for family, labels in gone:
+            self._gauges[family].withdraw(labels, now)
+        cpu_ns = time.process_time_ns()
+        self._cpu.add((), cpu_ns - self._cpu_counted_ns)
+        self._cpu_counted_ns = cpu_ns
+
+    def withdraw(self, now: float) -> None:
+        for gauge in self._gauges.values():
+            for labels in gauge.places:
+                gauge.withdraw(labels, now)
+
+
+def _readings(state: State, streams: int, config_rejected: bool) -> Iterator[Reading]:
+    yield catalog.WORKERS, (), 1
+    yield catalog.STREAMS, (), streams
+    yield catalog.CONFIG_REJECTED, (), config_rejected
+    yield catalog.LEDGER_BACKLOG, (), state.ledger_backlog
+    yield catalog.LEDGER_UNSHIPPED, (), state.ledger_unshipped
+    yield catalog.LEDGER_FAILING, (), state.ledger_failing
+    if state.redis_up is not None:
+        yield catalog.REDIS_UP, (), state.redis_up
+    for name, healthy, in_flight, queued in state.upstreams:
+        yield catalog.UPSTREAM_HEALTHY, (name,), healthy
+        yield catalog.UPSTREAM_IN_FLIGHT, (name,), in_flight
+        yield catalog.UPSTREAM_QUEUED, (name,), queued
