@@ -1,0 +1,1 @@
+"""`tallygate demo`: the real proxy in front of a simulated server that misreports usage as real servers have."""
