@@ -1,0 +1,163 @@
+"""Counts prompts and texts with the best tokenizer that can answer.
+
+The order is the configured tokenizer, the server's own, a tiktoken vocabulary on disk, and the estimate. Counting never
+raises: a tokenizer that fails is logged, and the next is asked. Its error's message is not logged, as it may quote text.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
+
+from proxy.config.schema import Config
+from proxy.counting import framing, media, tiktokens
+from proxy.counting.estimate import Estimate
+from proxy.counting.loading import load_configured
+from proxy.counting.tokenizer import Tokenizer
+from proxy.counting.workers import SLICE_CHARS, Workers
+from proxy.prompt import Media, Prompt, ServerTokenizer
+from proxy.usage import Counts, Source
+
+log = logging.getLogger(__name__)
+
+# A template is Python, so it holds the GIL, and some take time quadratic in the messages.
+MAX_TEMPLATED_MESSAGES = 10_000
+_SHORT_CONVERSATION = 100
+_ESTIMATE = Estimate()
+
+T = TypeVar("T")
+
+
+class Counter:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._configured: dict[str, Tokenizer] = {}
+        self._stand_in: Tokenizer = _ESTIMATE
+        self._workers = Workers()
+        self._warned: set[tuple[str, type]] = set()  # at most tokenizers x kinds of error
+
+    async def start(self) -> None:
+        """Raises TokenizerError."""
+        await self.reconfigure(self._config)
+        self._stand_in = await asyncio.to_thread(tiktokens.stand_in) or _ESTIMATE
+
+    async def reconfigure(self, config: Config) -> None:
+        """Raises TokenizerError, and then nothing has changed."""
+        self._configured = await asyncio.to_thread(load_configured, config, self._configured)
+        self._config = config
+
+    async def close(self) -> None:
+        self._workers.close()
+
+    def has_tokenizer(self, model: str) -> bool:
+        return self._tokenizer(model) is not None
+
+    def describe(self, model: str) -> str:
+        """How a model's tokens are recounted, in words that can follow "counted with"."""
+        own = self._tokenizer(model)
+        if own is None:
+            rough = "an estimate" if self._stand_in is _ESTIMATE else f"an estimate by {self._stand_in.name}"
+            return f"the server's tokenize routes if it has any, else {rough}"
+        if own.has_template:
+            return f"the tokenizer {own.name} and its chat template"
+        if own.framed_plainly:
+            return f"the tokenizer {own.name} and OpenAI's chat format"
+        return f"the tokenizer {own.name}; it has no chat template, so the server counts chats or they are estimated"
+
+    def guess(self, model: str, prompt: Prompt) -> tuple[int, int]:
+        """The likely and the greatest number of prompt tokens, without reading any text."""
+        likely, at_most = framing.guess(prompt)
+        attached = self._media_tokens(model, prompt) if prompt.media else 0
+        return likely + attached, at_most + attached
+
+    def audio_ms(self, sound: Media) -> int:
+        return media.audio_ms(sound)
+
+    async def prompt(self, model: str, prompt: Prompt, server: ServerTokenizer | None) -> Counts:
+        """One count for a conversation, or one for each input. Media are added to the first."""
+        count = self._inputs if prompt.messages is None else self._conversation
+        counts = await count(self._tokenizer(model), prompt, server)
+        if not prompt.media:
+            return counts
+        first, *others = counts.each or [0]
+        return Counts([first + self._media_tokens(model, prompt), *others], Source.ESTIMATE)
+
+    async def texts(self, model: str, texts: Sequence[str], server: ServerTokenizer | None) -> Counts:
+        """One count for each text, with no special tokens added."""
+        own = self._tokenizer(model)
+        if own and (each := await self._attempt(own, self._workers.count(own, texts))) is not None:
+            return Counts(each, Source.TOKENIZER)
+        if server and (each := await server.count_texts(texts)) is not None:
+            return Counts(each, Source.TOKENIZER)
+        return Counts(await self._roughly(texts), Source.ESTIMATE)
+
+    async def _inputs(self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None) -> Counts:
+        texts = [item for item in prompt.inputs if isinstance(item, str)]
+        if not texts:
+            return Counts(_among_token_ids(prompt, []), Source.TOKENIZER)
+        if own and (each := await self._attempt(own, self._workers.count(own, texts))) is not None:
+            return Counts(_among_token_ids(prompt, [count + own.special_tokens for count in each]), Source.TOKENIZER)
+        if server and (each := await server.count_prompt(prompt)) is not None:
+            return Counts(each, Source.TOKENIZER)
+        return Counts(_among_token_ids(prompt, await self._roughly(texts)), Source.ESTIMATE)
+
+    async def _conversation(self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None) -> Counts:
+        exact = own and (own.framed_plainly or _fits_template(own, prompt))
+        if own and exact and (each := await self._attempt(own, self._count_chat(own, prompt))) is not None:
+            return Counts(each, Source.TOKENIZER)
+        if server and (each := await server.count_prompt(prompt)) is not None:
+            return Counts(each, Source.TOKENIZER)
+        for rough in (own or self._stand_in, _ESTIMATE):
+            if (each := await self._attempt(rough, self._count_framed(rough, prompt))) is not None:
+                return Counts(each, Source.ESTIMATE)
+        return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
+
+    async def _count_chat(self, own: Tokenizer, prompt: Prompt) -> list[int]:
+        if own.framed_plainly:
+            return await self._count_framed(own, prompt)
+        # The template writes BOS itself, so none is added.
+        text = await self._workers.run(own.render, prompt, short=_is_short(prompt))
+        return await self._workers.count(own, [text])
+
+    async def _count_framed(self, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+        texts = await self._workers.run(framing.texts, prompt, short=_is_short(prompt))
+        spoken = sum(await self._workers.count(tokenizer, texts))
+        return [spoken + framing.overhead(prompt, tokenizer.tokens_per_message)]
+
+    async def _roughly(self, texts: Sequence[str]) -> list[int]:
+        for rough in (self._stand_in, _ESTIMATE):
+            if (each := await self._attempt(rough, self._workers.count(rough, texts))) is not None:
+                return each
+        return [framing.likely_tokens(len(text)) for text in texts]  # the workers have been closed
+
+    async def _attempt(self, tokenizer: Tokenizer, counting: Awaitable[T]) -> T | None:
+        try:
+            return await counting
+        except Exception as error:  # noqa: BLE001 - a template can raise anything
+            kind = (tokenizer.name, type(error))
+            level = logging.DEBUG if kind in self._warned else logging.WARNING
+            self._warned.add(kind)
+            log.log(level, "counting with %s raised %s; using the next best", tokenizer.name, type(error).__name__)
+            return None
+
+    def _tokenizer(self, model: str) -> Tokenizer | None:
+        name = self._config.model(model).tokenizer
+        return self._configured.get(name) if name else None
+
+    def _media_tokens(self, model: str, prompt: Prompt) -> int:
+        settings = self._config.model(model)
+        return sum(media.tokens(item, settings) for item in prompt.media)
+
+
+def _fits_template(tokenizer: Tokenizer, prompt: Prompt) -> bool:
+    return tokenizer.has_template and len(prompt.messages or ()) <= MAX_TEMPLATED_MESSAGES
+
+
+def _is_short(prompt: Prompt) -> bool:
+    return prompt.text_bytes <= SLICE_CHARS and len(prompt.messages or ()) <= _SHORT_CONVERSATION
+
+
+def _among_token_ids(prompt: Prompt, text_counts: list[int]) -> list[int]:
+    """Every input's count, in order, given the counts of those that are text."""
+    counts = iter(text_counts)
+    return [item if isinstance(item, int) else next(counts) for item in prompt.inputs]

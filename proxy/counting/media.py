@@ -1,0 +1,34 @@
+"""The per-model rule for the tokens of images, sounds and files. Nothing in a prompt is free, and no URL is fetched."""
+
+from math import ceil
+
+from proxy.config.schema import Model
+from proxy.counting import images, sounds
+from proxy.prompt import Media
+
+UNSEEN_IMAGE = (1024, 1024)
+UNSEEN_AUDIO_MS = 30_000
+MAX_IMAGE_TOKENS = 16_384  # models scale larger images down; this is Qwen-VL's bound, the highest in common use
+VIDEO_FRAMES = 8
+
+
+def tokens(media: Media, model: Model) -> int:
+    if media.kind == "audio":
+        return max(1, ceil(audio_ms(media) * model.audio_tokens_per_second / 1000))
+    if media.kind == "video":
+        return VIDEO_FRAMES * _image_tokens(b"", model)
+    return _image_tokens(media.head, model)
+
+
+def audio_ms(media: Media) -> int:
+    if not media.size:
+        return UNSEEN_AUDIO_MS
+    return max(1, round(sounds.seconds(media.head, media.size) * 1000))
+
+
+def _image_tokens(head: bytes, model: Model) -> int:
+    if model.image_tokens is not None:
+        return model.image_tokens
+    width, height = images.dimensions(head) or UNSEEN_IMAGE
+    patch = model.image_patch_pixels
+    return min(ceil(width / patch) * ceil(height / patch), MAX_IMAGE_TOKENS)
