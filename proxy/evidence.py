@@ -26,9 +26,14 @@ class Choice(Struct, gc=False):
 
     text: bytearray = field(default_factory=bytearray)  # content, refusal and tool calls
     reasoning: bytearray = field(default_factory=bytearray)
-    chunks: int = 0  # stream events that carried output
+    chunks: int = 0  # stream events that carried output; 0 for an answer that was read whole
     finish: Finish | None = None
     echoed_tokens: int = 0  # the echo of a token-id prompt, which cannot be told from output as text
+
+    def add(self, text: bytes, reasoning: bytes = b"") -> None:
+        self.text += text
+        self.reasoning += reasoning
+        self.chunks += 1
 
     @property
     def size(self) -> int:
@@ -40,6 +45,7 @@ class Evidence(Struct):
     report: Report = field(default_factory=Report)
     stale: bool = False  # output arrived after the report, so its completion count is only a floor
     failed: bool = False  # the server reported an error
+    stored_id: str | None = None  # the id under which the server keeps this response for later requests
 
     @property
     def size(self) -> int:

@@ -1,0 +1,95 @@
+"""One inspected request: what the proxy must know of it, what goes upstream, and how to read the answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
+
+from proxy.evidence import Evidence
+from proxy.prompt import Prompt
+from proxy.usage import Usage
+from proxy.wire import jsontext
+from proxy.wire.fields import Fields
+from proxy.wire.framing import Framer
+from proxy.wire.hollow import Hollowed
+from proxy.wire.jsontext import Piece
+from proxy.wire.stream import Stream
+
+LARGE_BODY_BYTES = 512 * 1024
+_AFFINITY_CHARACTERS = 2048
+
+
+class Call(ABC):
+    native: ClassVar[str | None] = None  # the kind of server whose own API this is
+
+    model: str
+    prompt: Prompt
+    stream = False
+    choices = 1  # sequences to be generated; 0 for an API that generates none
+    cap: int | None = None  # the client's bound on each of them
+    injects = False  # `body` can ask for usage that the server would not send unasked
+    continues: str | None = None  # the id of a stored response that this one builds on
+
+    @classmethod
+    @abstractmethod
+    def inspect(cls, body: bytes, content_type: str) -> Self:
+        """Raises a Refusal for a request that is malformed or ambiguous."""
+
+    @abstractmethod
+    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
+        """What goes upstream. `cap`, if given, is a bound on each choice that no server may ignore."""
+
+    @abstractmethod
+    def forget_body(self) -> None:
+        """The answer has begun, so the request's bytes need no longer be kept."""
+
+    @abstractmethod
+    def read(self, answer: bytes) -> Evidence:
+        """What a successful answer shows, when it is not a stream. Never raises, whatever the bytes."""
+
+    @abstractmethod
+    def repaired(self, answer: bytes, usage: Usage) -> bytes:
+        """That answer with `usage` in place of the server's; unchanged if it has no place for one."""
+
+    def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream | None:
+        """None if this API has no streams, in which case the answer is read whole."""
+        return None
+
+    def affinity(self) -> bytes | None:
+        """The same for every turn of one conversation: its opening, up to the first user message."""
+        opening = []
+        for message in self.prompt.messages or ():
+            opening.append(message["content"][:_AFFINITY_CHARACTERS])
+            if message.get("role") == "user":
+                break
+        if not opening and self.choices:
+            opening = [text[:_AFFINITY_CHARACTERS] for text in self.prompt.inputs[:1] if isinstance(text, str)]
+        return jsontext.utf8("\0".join(opening)) or None
+
+
+class JsonCall(Call):
+    """A call whose body is one JSON object."""
+
+    cap_keys: ClassVar[tuple[str, ...]] = ()  # the one that every server honours comes first
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+        self.model = fields.model()
+        self.cap = fields.cap(*self.cap_keys)
+
+    @classmethod
+    def inspect(cls, body: bytes, content_type: str) -> Self:
+        if len(body) > LARGE_BODY_BYTES:
+            hollowed = Hollowed(body)
+            call = cls(Fields(body, hollowed))
+            if not hollowed.hides_text:
+                return call
+        return cls(Fields(body))
+
+    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
+        return self.fields.edited(self.cap_edits(cap))
+
+    def cap_edits(self, cap: int | None) -> Mapping[str, bytes]:
+        return {} if cap is None or not self.cap_keys else self.fields.lowered_caps(cap, *self.cap_keys)
+
+    def forget_body(self) -> None:
+        del self.fields

@@ -1,0 +1,138 @@
+"""Reading a request's JSON so that it means to us what it will mean to the upstream, or is refused.
+
+Servers disagree on repeated keys, on keys in another letter case (Go matches them) and on values of the wrong type
+(vLLM streams for "stream": "true", llama.cpp does not). Each of those is a 400, for the keys that we read.
+"""
+
+import base64
+import binascii
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, TypeVar
+
+from proxy.prompt import Media
+from proxy.refusal import Refusal, bad_request
+from proxy.wire import jsontext
+from proxy.wire.hollow import KEPT_BYTES, Hollowed
+from proxy.wire.jsontext import Malformed, Piece
+
+MAX_KEYS = 1024
+MAX_MODEL_NAME = 512
+
+T = TypeVar("T")
+
+
+class Fields:
+    """One JSON object of a request. Every reader answers None for a key that is absent or null."""
+
+    def __init__(self, body: bytes, hollowed: Hollowed | None = None, path: str = "") -> None:
+        self._body = body
+        self._hollowed = hollowed
+        self._path = path
+        text = hollowed.skeleton if hollowed else body
+        subject = f"'{path[:-1]}'" if path else "The request body"
+        try:
+            self._members = jsontext.members(text)
+        except Malformed as error:
+            raise bad_request(f"{subject} cannot be read: {error}.", path[:-1] or None) from None
+        if len(self._members) > MAX_KEYS:
+            raise bad_request(f"{subject} has more than {MAX_KEYS} keys.")
+        if jsontext.repeats_a_key(text, self._members):
+            raise bad_request(f"{subject} is ambiguous: it has a duplicate key.")
+        self._miscased = miscased(self._members)
+
+    def raw(self, key: str) -> memoryview | None:
+        if key in self._miscased:
+            raise ambiguous_case(self._path + key)
+        value = self._members.get(key)
+        return None if value is None or value == b"null" else value
+
+    def value(self, key: str) -> Any:
+        raw = self.raw(key)
+        try:
+            return None if raw is None else jsontext.loads(raw)
+        except Malformed as error:
+            raise bad_request(f"'{self._path}{key}' cannot be read: {error}.", self._path + key) from None
+
+    def flag(self, key: str) -> bool | None:
+        return self._typed(key, bool, "true or false")
+
+    def text(self, key: str) -> str | None:
+        return self._typed(key, str, "a string")
+
+    def array(self, key: str) -> list[Any] | None:
+        return self._typed(key, list, "an array")
+
+    def mapping(self, key: str) -> dict[str, Any] | None:
+        return self._typed(key, dict, "an object")
+
+    def integer(self, key: str) -> int | None:
+        value = self.value(key)
+        if type(value) is float and value.is_integer():
+            return int(value)
+        if value is None or type(value) is int:
+            return value
+        raise self.wrong_type(key, "an integer")
+
+    def section(self, key: str) -> "Fields":
+        """A nested object, read as strictly. It is empty if the key is absent."""
+        return Fields(bytes(self.raw(key) or b"{}"), path=f"{self._path}{key}.")
+
+    def model(self) -> str:
+        name = self.text("model") or ""
+        if len(name) > MAX_MODEL_NAME:
+            raise bad_request(f"'model' is longer than {MAX_MODEL_NAME} characters.", "model")
+        return name.encode(errors="replace").decode()
+
+    def cap(self, *keys: str) -> int | None:
+        """The most that any server may generate, given these output caps. Servers differ on which key wins."""
+        caps = [cap for key in keys if (cap := self.integer(key)) is not None]
+        # Negative means unbounded, and so does 0 on some servers.
+        return min(max(caps), jsontext.MAX_COUNT) if caps and min(caps) > 0 else None
+
+    def lowered_caps(self, cap: int, *keys: str) -> dict[str, bytes]:
+        """Edits that hold every server to `cap`. The first key is always written, and the others if present."""
+        given = {key: value for key in keys if (value := self.integer(key)) is not None}
+        return {key: b"%d" % (own if 0 < own < cap else cap) for key, own in {keys[0]: cap, **given}.items()}
+
+    def media(self, kind: Literal["image", "audio", "video", "file"], source: object) -> Media:
+        """Describe bare base64, a data URL, or any other URL."""
+        if type(source) is not str:
+            return Media(kind)
+        start = source.find(",", 0, 256) + 1 if source.startswith("data:") else 0
+        if not start and ":" in source[:16]:
+            return Media(kind)
+        length = self._hollowed.full_length(source) if self._hollowed else len(source)
+        encoded = "".join(source[start : KEPT_BYTES - 1024].split())
+        try:
+            head = base64.b64decode(encoded[: len(encoded) // 4 * 4])
+        except (binascii.Error, ValueError):
+            head = b""  # the upstream will say what is wrong with it; its size still counts
+        return Media(kind, (length - start) * 3 // 4, head)
+
+    def edited(self, changes: Mapping[str, Piece | None]) -> list[Piece]:
+        """The object with these members replaced by new JSON. Every other value keeps its bytes."""
+        if not changes:
+            return [self._body]
+        text = jsontext.assemble(self._members, changes)
+        return self._hollowed.refill(text) if self._hollowed else [text]
+
+    def wrong_type(self, key: str, expected: str) -> Refusal:
+        return bad_request(f"'{self._path}{key}' must be {expected}.", self._path + key)
+
+    def _typed(self, key: str, kind: type[T], expected: str) -> T | None:
+        value = self.value(key)
+        if value is None or type(value) is kind:
+            return value
+        raise self.wrong_type(key, expected)
+
+
+def miscased(keys: Collection[str]) -> Collection[str]:
+    """The lower-case forms of those keys that are not in lower case."""
+    joined = "".join(keys)
+    if joined == joined.casefold():
+        return ()
+    return {key.casefold() for key in keys if key != key.casefold()}
+
+
+def ambiguous_case(key: str) -> Refusal:
+    return bad_request(f"'{key}' is ambiguous in another letter case: some servers read it and some do not.", key)

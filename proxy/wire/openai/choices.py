@@ -1,0 +1,69 @@
+"""The output in one entry of `choices`, whether it is a chat's delta, a chat's message, or a completion."""
+
+from typing import Any
+
+from proxy.evidence import Choice, Finish
+from proxy.wire import jsontext
+from proxy.wire.jsontext import as_list, as_object, utf8
+
+_FINISHES = {"stop": Finish.STOP, "eos_token": Finish.STOP, "stop_sequence": Finish.STOP, "length": Finish.LENGTH}
+
+
+def read_output(entry: dict[str, Any]) -> tuple[bytes, bytes]:
+    """Its text and its reasoning."""
+    message = entry.get("delta") or entry.get("message")
+    if type(message) is not dict:
+        return utf8(entry.get("text")), b""
+    content = message.get("content")
+    text = utf8(content)
+    if len(message) == 1 and text:
+        return text, b""
+    text += b"".join(utf8(as_object(part).get("text")) for part in as_list(content))
+    text += utf8(message.get("refusal")) + _function_text(message.get("function_call"))
+    text += b"".join(_tool_call_text(as_object(call)) for call in as_list(message.get("tool_calls")))
+    # Servers that are changing from one name to the other send the same text under both.
+    return text, utf8(message.get("reasoning_content") or message.get("reasoning"))
+
+
+def read_finish(entry: dict[str, Any]) -> Finish | None:
+    reason = entry.get("finish_reason")
+    return _FINISHES.get(reason, Finish.OTHER) if reason and type(reason) is str else None
+
+
+def read_index(entry: dict[str, Any], position: int) -> int:
+    index = entry.get("index")
+    return index if type(index) is int else position
+
+
+def _tool_call_text(call: dict[str, Any]) -> bytes:
+    return _function_text(call.get("function") or call.get("custom"))
+
+
+def _function_text(function: object) -> bytes:
+    if type(function) is not dict:
+        return b""
+    arguments = function.get("arguments") or function.get("input")
+    return utf8(function.get("name")) + (jsontext.dumps(arguments) if type(arguments) is dict else utf8(arguments))
+
+
+class Echo:
+    """Tells a choice's echo of its prompt from its output. Many servers ignore `echo`, so none is assumed."""
+
+    def __init__(self, prompt: str | int) -> None:
+        self._prompt = utf8(prompt)
+        self._token_ids = prompt if isinstance(prompt, int) else 0
+        self._matched = 0
+
+    def output_of(self, text: bytes) -> bytes:
+        """What is output in the choice's next text. Changes nothing."""
+        expected = self._prompt[self._matched : self._matched + len(text)]
+        if text.startswith(expected):
+            return text[len(expected) :]
+        return self._prompt[: self._matched] + text  # it only began like the prompt
+
+    def advance(self, text: bytes, choice: Choice) -> None:
+        choice.echoed_tokens = self._token_ids
+        if text.startswith(self._prompt[self._matched : self._matched + len(text)]):
+            self._matched += len(text)
+        else:
+            self._prompt, self._matched = b"", 0

@@ -1,0 +1,207 @@
+"""A stream of chat or completion chunks: counted on the way in, and showing the client just the usage it asked for."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from proxy.evidence import Evidence
+from proxy.usage import Usage
+from proxy.wire import jsontext
+from proxy.wire.dialects import OPENAI, broken_stream
+from proxy.wire.framing import Framer, is_error_line
+from proxy.wire.jsontext import Piece, as_list, as_object, count
+from proxy.wire.openai.choices import Echo, read_finish, read_index, read_output
+from proxy.wire.openai.reports import Reports, is_placeholder
+from proxy.wire.openai.usage import billed_usage, usage_bytes
+from proxy.wire.stream import Stream
+
+_ENVELOPE_KEYS = ("id", "object", "created", "model", "system_fingerprint")
+
+
+class View(Enum):
+    """The usage that the client is to read."""
+
+    NONE = auto()
+    NONE_THOUGH_INJECTED = auto()  # as NONE, but our asking has moved fields from the finish chunk to the trailer
+    ON_FINISH = auto()
+    TRAILER = auto()
+    RUNNING = auto()  # and the trailer
+
+
+_ASKED = (View.TRAILER, View.RUNNING)
+
+
+class ChunkStream(Stream):
+    def __init__(
+        self,
+        framer: Framer,
+        view: View,
+        envelope: dict[str, Any],
+        choices_per_prompt: int,
+        echo_of: Callable[[int], Echo] | None,
+    ) -> None:
+        super().__init__(framer)
+        self._view = view
+        self._envelope = envelope  # for chunks of our own making; the server's first chunk replaces it
+        self._has_envelope = False
+        self._is_chat = envelope["object"] != "text_completion"
+        self._reports = Reports(self.seen.choices, choices_per_prompt)
+        self._echo_of = echo_of
+        self._echoes: dict[int, Echo] = {}
+        self._last_finished: int | None = None
+        self._last_usage: dict[str, Any] = {}
+        self._finish_chunk = self._trailer = self._done = b""  # events that are kept back
+
+    def on_event(self, event: bytes) -> bytes:
+        payload = self.framer.payload(event)
+        chunk = jsontext.load_object(payload) if payload != b"[DONE]" else None
+        if not payload or not chunk:
+            return self._on_other_event(event, payload)
+        if not self._has_envelope and chunk.get("choices"):
+            self._envelope.update({key: chunk[key] for key in _ENVELOPE_KEYS if key in chunk})
+            self._has_envelope = True
+        index, has_news, finishes = self._take_choices(as_list(chunk.get("choices")))
+        if chunk.get("error") or chunk.get("object") == "error":
+            self.seen.failed = has_news = True
+        if "usage" in chunk:
+            usage = chunk["usage"]
+            if type(usage) is dict and not has_news:
+                return self._on_trailer(event, payload, usage)
+            event = self._on_running_usage(event, payload, usage, index)
+        if self._finish_chunk:
+            return self.release() + self._pass_or_hold(event, finishes)
+        return self._pass_or_hold(event, finishes) if finishes else event
+
+    def _on_other_event(self, event: bytes, payload: bytes | None) -> bytes:
+        if payload and payload.strip() == b"[DONE]":
+            self.ended, self._done = True, event
+            return b""
+        if is_error_line(event):
+            self.seen.failed = True
+        elif payload is None and self._view is View.ON_FINISH:
+            return event  # a keep-alive must not cost the client its usage
+        return self.release() + event
+
+    def _take_choices(self, entries: list[Any]) -> tuple[int | None, bool, bool]:
+        """The last choice's index, whether any choice is still under way, and whether one finishes here."""
+        found = []
+        output = b""
+        for position, entry in enumerate(entries):
+            if type(entry) is dict:
+                index = read_index(entry, position)
+                sent, reasoning = read_output(entry)
+                text = self._echo(index).output_of(sent) if self._echo_of else sent
+                output += reasoning + text
+                found.append((index, entry, sent, text, reasoning))
+        self.admit(output)
+        has_news = finishes = False
+        for index, entry, sent, text, reasoning in found:
+            choice = self.choice(index)
+            if self._echo_of:
+                self._echo(index).advance(sent, choice)
+            if text or reasoning:
+                choice.add(text, reasoning)
+                has_news = True
+            if not choice.finish:
+                has_news = True
+                if finish := read_finish(entry):
+                    choice.finish, self._last_finished, finishes = finish, index, True
+        return found[-1][0] if found else None, has_news, finishes
+
+    def _echo(self, index: int) -> Echo:
+        if index not in self._echoes and self._echo_of:
+            self._echoes[index] = self._echo_of(index)
+        return self._echoes[index]
+
+    def _on_running_usage(self, event: bytes, payload: bytes, usage: object, index: int | None) -> bytes:
+        shown = None
+        if type(usage) is dict:
+            self._last_usage = usage
+            if index is None:
+                self._reports.saw_trailer(usage, self.size, None)
+            else:
+                self._reports.saw_running(usage, index)
+                if self._view is View.RUNNING and not is_placeholder(usage):
+                    shown = self._put_right(usage, index)
+        if self._view not in _ASKED:
+            return self._without_usage(event, payload)
+        return event if shown == usage else self._edited(event, {"usage": jsontext.dumps(shown)})
+
+    def _put_right(self, usage: dict[str, Any], index: int) -> dict[str, Any]:
+        completion = self._reports.running_count(usage, index)
+        total = (count(usage.get("prompt_tokens")) or 0) + completion
+        return {**usage, "completion_tokens": completion, "total_tokens": total}
+
+    def _on_trailer(self, event: bytes, payload: bytes, usage: dict[str, Any]) -> bytes:
+        self._reports.saw_trailer(usage, self.size, self._last_finished)
+        self._trailer, self._last_usage = event, usage
+        if not self._finish_chunk:
+            return b""
+        own = jsontext.members(self.framer.payload(self._finish_chunk) or b"")
+        moved = {
+            key: value
+            for key, value in jsontext.members(payload).items()
+            if key not in own and key != "usage" and value != b"null"
+        }
+        if moved:
+            self._finish_chunk = self._edited(self._finish_chunk, dict(moved))
+        return self.release() if self.holding else b""
+
+    def _pass_or_hold(self, event: bytes, finishes: bool) -> bytes:
+        if finishes and self._view is View.NONE_THOUGH_INJECTED:
+            self.holding = True
+        elif not (finishes and self._view is View.ON_FINISH and self.complete):
+            return event
+        self._finish_chunk = event
+        return b""
+
+    def _without_usage(self, event: bytes, payload: bytes) -> bytes:
+        # With continuous usage this is every chunk, so the common form is cut out where it stands.
+        parts = event.split(b',"usage":' + usage_bytes(payload))
+        if len(parts) == 2 and event.count(b'"usage"') == 1:
+            return parts[0] + parts[1]
+        return self._edited(event, {"usage": None})
+
+    def _edited(self, event: bytes, changes: dict[str, Piece | None]) -> bytes:
+        return self.framer.rewritten(event, jsontext.edit(self.framer.payload(event) or b"", changes))
+
+    def release(self) -> bytes:
+        event, self._finish_chunk, self.holding = self._finish_chunk, b"", False
+        return event
+
+    @property
+    def complete(self) -> bool:
+        choices = self.seen.choices.values()
+        return self.ended or (bool(choices) and all(choice.finish for choice in choices))
+
+    def evidence(self) -> Evidence:
+        self.seen.report, self.seen.stale = self._reports.summary(self.size, self.ended)
+        return self.seen
+
+    def closing_events(self, usage: Usage) -> bytes:
+        billed = billed_usage(self._last_usage, usage)
+        if self._view is View.ON_FINISH and self._finish_chunk:
+            self._finish_chunk = self._edited(self._finish_chunk, {"usage": jsontext.dumps(billed)})
+        wants_trailer = self._view in _ASKED and not (self.seen.failed and not usage.total_tokens)
+        return self.release() + (self._billed_trailer(billed) if wants_trailer else b"") + self._done
+
+    def _billed_trailer(self, billed: dict[str, Any]) -> bytes:
+        if not self._trailer:
+            return self.framer.event(jsontext.dumps({**self._envelope, "choices": [], "usage": billed}))
+        theirs = jsontext.load_object(self.framer.payload(self._trailer))
+        if theirs.get("choices") == [] and as_object(theirs.get("usage")) == billed:
+            return self._trailer
+        return self._edited(self._trailer, {"choices": b"[]", "usage": jsontext.dumps(billed)})
+
+    def cut_events(self, usage: Usage) -> bytes:
+        events = self.release()
+        nothing: dict[str, Any] = {"delta": {}} if self._is_chat else {"text": ""}
+        for index in [index for index, choice in self.seen.choices.items() if not choice.finish] or [0]:
+            choice = {"index": index, **nothing, "logprobs": None, "finish_reason": "length"}
+            events += self.release()
+            self._finish_chunk = self.framer.event(jsontext.dumps({**self._envelope, "choices": [choice]}))
+        self._done = self.framer.event(b"[DONE]")
+        return events + self.closing_events(usage)
+
+    def error_event(self, message: str) -> bytes:
+        return self.framer.event(OPENAI.error_body(broken_stream(message)))

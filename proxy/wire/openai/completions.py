@@ -1,0 +1,19 @@
+"""POST /v1/completions."""
+
+from proxy.wire import prompts
+from proxy.wire.fields import Fields
+from proxy.wire.openai.generation import Generation
+
+
+class Completions(Generation):
+    chunk_object = "text_completion"
+
+    def _read_prompt(self, fields: Fields) -> None:
+        self.prompt = prompts.read_inputs(fields, "prompt")
+        self._prompts = self.prompt.inputs
+        if suffix := fields.text("suffix"):
+            filled = [text + suffix if isinstance(text, str) else text for text in self._prompts]
+            self.prompt = prompts.plain(filled, self.prompt.media)
+
+    def _echoed(self, prompt_number: int) -> str | int:
+        return self._prompts[prompt_number] if 0 <= prompt_number < len(self._prompts) else ""

@@ -1,0 +1,85 @@
+"""What chat completions and completions share: choices, output caps, stream options and usage."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from proxy.evidence import Choice, Evidence
+from proxy.refusal import bad_request
+from proxy.usage import Usage
+from proxy.wire import jsontext
+from proxy.wire.call import JsonCall
+from proxy.wire.fields import Fields
+from proxy.wire.framing import Framer
+from proxy.wire.jsontext import Piece, as_list, as_object
+from proxy.wire.openai.choices import Echo, read_finish, read_index, read_output
+from proxy.wire.openai.chunks import ChunkStream, View
+from proxy.wire.openai.usage import read_usage, with_billed_usage
+from proxy.wire.stream import MAX_CHOICES, Stream
+
+
+class Generation(JsonCall):
+    cap_keys = ("max_tokens", "max_completion_tokens", "n_predict")
+    chunk_object: ClassVar[str]
+
+    def __init__(self, fields: Fields) -> None:
+        super().__init__(fields)
+        self._read_prompt(fields)
+        self.stream = self.injects = bool(fields.flag("stream"))
+        self._echoes = bool(fields.flag("echo"))
+        self._choices_per_prompt = max(fields.integer("n") or 1, fields.integer("n_cmpl") or 1, 1)
+        self.choices = max(self._choices_per_prompt, fields.integer("best_of") or 1) * max(len(self.prompt.inputs), 1)
+        if self.choices > MAX_CHOICES:
+            raise bad_request(f"The request asks for more than {MAX_CHOICES} choices, over all of its prompts.", "n")
+        self._view = View.NONE
+        if self.stream and fields.raw("stream_options"):
+            options = fields.section("stream_options")
+            running = options.flag("continuous_usage_stats")
+            if options.flag("include_usage"):
+                self._view = View.RUNNING if running else View.TRAILER
+
+    @abstractmethod
+    def _read_prompt(self, fields: Fields) -> None: ...
+
+    @abstractmethod
+    def _echoed(self, prompt_number: int) -> str | int:
+        """What `echo` repeats before the output."""
+
+    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
+        changes = dict(self.cap_edits(cap))
+        if self.stream and inject_usage:
+            wanted = {"include_usage": b"true"} | ({"continuous_usage_stats": b"true"} if continuous_usage else {})
+            own = jsontext.members(bytes(self.fields.raw("stream_options") or b"{}"))
+            if any(own.get(key) != value for key, value in wanted.items()):
+                changes["stream_options"] = jsontext.assemble(own, wanted)
+        return self.fields.edited(changes)
+
+    def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
+        view = self._view
+        if view is View.NONE and usage_on_finish:
+            view = View.ON_FINISH
+        elif view is View.NONE and injected:
+            view = View.NONE_THOUGH_INJECTED
+        envelope = {"id": "", "object": self.chunk_object, "created": 0, "model": self.model}
+        return ChunkStream(framer, view, envelope, self._choices_per_prompt, self._echo if self._echoes else None)
+
+    def read(self, answer: bytes) -> Evidence:
+        document = jsontext.load_object(answer)
+        evidence = Evidence(report=read_usage(as_object(document.get("usage"))))
+        evidence.failed = not document or (bool(document.get("error")) and not document.get("choices"))
+        for position, entry in enumerate(map(as_object, as_list(document.get("choices")))):
+            text, reasoning = read_output(entry)
+            choice = evidence.choices[position] = Choice(reasoning=bytearray(reasoning), finish=read_finish(entry))
+            if self._echoes:
+                echo = self._echo(read_index(entry, position))
+                choice.text += echo.output_of(text)
+                echo.advance(text, choice)
+            else:
+                choice.text += text
+        return evidence
+
+    def repaired(self, answer: bytes, usage: Usage) -> bytes:
+        return with_billed_usage(answer, usage)
+
+    def _echo(self, index: int) -> Echo:
+        return Echo(self._echoed(index // self._choices_per_prompt))

@@ -1,0 +1,54 @@
+"""The allowlist. A request whose method and decoded path are not here never reaches an upstream."""
+
+from dataclasses import dataclass
+
+from proxy.wire.call import Call
+from proxy.wire.dialects import OLLAMA, OPENAI, Dialect
+from proxy.wire.openai.chat import Chat
+from proxy.wire.openai.completions import Completions
+from proxy.wire.openai.embeddings import Embeddings
+
+
+@dataclass(frozen=True, slots=True)
+class Metered:
+    api: type[Call]
+    dialect: Dialect = OPENAI
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    endpoint: str  # a name in proxy.endpoints.BY_NAME
+    dialect: Dialect = OPENAI
+
+
+ROUTES: dict[tuple[str, str], Metered | Free] = {
+    ("POST", "/v1/chat/completions"): Metered(Chat),
+    ("POST", "/chat/completions"): Metered(Chat),
+    ("POST", "/v1/completions"): Metered(Completions),
+    ("POST", "/v1/embeddings"): Metered(Embeddings),
+    ("GET", "/v1/models"): Free("models"),
+    ("GET", "/models"): Free("models"),
+    ("GET", "/api/tags"): Free("tags", OLLAMA),
+    ("GET", "/v1/organization/usage/completions"): Free("completions_usage"),
+    ("GET", "/v1/organization/usage/embeddings"): Free("embeddings_usage"),
+    ("GET", "/v1/organization/costs"): Free("costs"),
+    ("GET", "/v1/tallygate/limits"): Free("limits"),
+}
+
+# Routes that end in a name or an id. Their endpoints read the rest of the path, and never forward it unchecked.
+PREFIXED_ROUTES: dict[tuple[str, str], Free] = {
+    ("GET", "/v1/models/"): Free("model"),
+}
+
+
+def find(method: str, path: str) -> Metered | Free | None:
+    if route := ROUTES.get((method, path)):
+        return route
+    for (its_method, prefix), free in PREFIXED_ROUTES.items():
+        if method == its_method and path.startswith(prefix):
+            return free
+    return None
+
+
+def methods_of(path: str) -> list[str]:
+    return [method for method, its_path in ROUTES if its_path == path]
