@@ -1,0 +1,52 @@
+"""Asking one server, and asking it again for less if it rejects `stream_options`."""
+
+import logging
+
+from proxy.config import Config
+from proxy.upstreams import link
+from proxy.upstreams.injection import REJECTIONS, Level, only_our_options, step_down
+from proxy.upstreams.outbound import Outbound
+from proxy.upstreams.reply import Reply
+from proxy.upstreams.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+# Errors that another server might not give. A 504 is not one: whatever is behind it may still be generating.
+WORTH_ANOTHER_SERVER = frozenset({404, 429, 500, 502, 503})
+
+
+async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_spare: bool) -> Reply:
+    """With a spare server at hand, the reply is either an error that has been read whole or a body that has begun."""
+    first = upstream.injection.level(outbound.model, upstream.wanted_level) if outbound.injects else Level.NOTHING
+    level = first
+    while True:
+        response = await upstream.link.request(
+            outbound.method, outbound.target, outbound.headers, outbound.body(*level.flags), config.timeouts.first_byte
+        )
+        reply = Reply(upstream, response, level is not Level.NOTHING)
+        try:
+            if (level and reply.status in REJECTIONS) or (has_spare and reply.status in WORTH_ANOTHER_SERVER):
+                reply.body = await link.read_body(response, config.max_response_bytes, config.timeouts.idle)
+            elif has_spare:
+                await link.await_body(response, config.timeouts.idle)
+        except BaseException:
+            link.abort(response)
+            raise
+        lower = step_down(level, reply.body) if reply.body and reply.status in REJECTIONS else None
+        if lower is None:
+            break
+        level = lower
+    if reply.status == 200 and reply.is_stream:
+        if upstream.kind == "llama.cpp":  # it closes after every stream, while advertising keep-alive
+            link.do_not_reuse(response)
+        if first:
+            _learn(upstream, outbound, first, level)
+    return reply
+
+
+def _learn(upstream: Upstream, outbound: Outbound, first: Level, accepted: Level) -> None:
+    if accepted is first:
+        upstream.injection.accepted(outbound.model, accepted)
+    elif only_our_options(outbound.body(*first.flags)) and upstream.injection.accepted(outbound.model, accepted):
+        option = "continuous_usage_stats" if accepted else "stream_options"
+        log.warning("upstream %s rejects %s, which will be left out for a while", upstream.name, option)

@@ -1,0 +1,58 @@
+"""Why a server gave no answer. Clients read these words, so they hold no URL and no credential."""
+
+import errno
+import os
+import socket
+from enum import Enum, auto
+
+import aiohttp
+
+from proxy.refusal import Refusal
+
+
+class Fault(Enum):
+    UNREACHABLE = auto()  # the request never left
+    BROKEN = auto()  # the connection ended, or spoke nonsense
+    SILENT = auto()  # the server may still be working on the request
+    LOCAL = auto()  # this process is at fault, not the server
+
+
+_ANSWERS = {
+    Fault.UNREACHABLE: (502, "upstream_unreachable"),
+    Fault.BROKEN: (502, "upstream_error"),
+    Fault.SILENT: (504, "upstream_timeout"),
+    Fault.LOCAL: (503, "proxy_overloaded"),
+}
+
+
+class Failure(Exception):
+    """`cause` completes the sentence "The upstream gpu-a ..."."""
+
+    def __init__(self, fault: Fault, cause: str) -> None:
+        super().__init__(cause)
+        self.fault = fault
+        self.cause = cause
+
+    def refusal(self, upstream: str) -> Refusal:
+        return Refusal(*_ANSWERS[self.fault], f"The upstream {upstream} {self.cause}.")
+
+
+def cannot_connect(error: BaseException, seconds: float) -> Failure:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        why = getattr(error.certificate_error, "verify_message", "it could not be verified")
+        return Failure(Fault.UNREACHABLE, f"has a TLS certificate that is not trusted: {why.rstrip('.')}")
+    if isinstance(error, aiohttp.ClientSSLError):
+        return Failure(Fault.UNREACHABLE, "failed the TLS handshake")
+    if isinstance(error, TimeoutError):
+        return Failure(Fault.UNREACHABLE, f"did not accept a connection within {seconds:g} s")
+    number = getattr(error, "errno", None)
+    if number in (errno.EMFILE, errno.ENFILE):
+        return Failure(Fault.LOCAL, "could not be reached, because the proxy is out of file descriptors")
+    if isinstance(error, aiohttp.ClientConnectorDNSError) or isinstance(error.__cause__, socket.gaierror):
+        return Failure(Fault.UNREACHABLE, "has a host name that does not resolve")
+    why = os.strerror(number).lower() if number else "the connection failed"
+    return Failure(Fault.UNREACHABLE, f"could not be reached: {why}")
+
+
+def silent(seconds: float) -> Failure:
+    return Failure(Fault.SILENT, f"did not answer within {seconds:g} s")

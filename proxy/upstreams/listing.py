@@ -1,0 +1,111 @@
+"""The fleet's model list: the union of its servers' lists, less what the caller may not use.
+
+A lone server is asked each time, and its answer is returned byte for byte unless something must be left out.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping, Sequence
+
+from proxy.refusal import Refusal
+from proxy.upstreams.catalog import MAX_LISTING, UNKNOWN, Entry, entries_of, other_spelling, read_catalog, read_document
+from proxy.upstreams.failure import Failure
+from proxy.upstreams.upstream import Answer, Upstream
+
+Allowed = Callable[[str], bool]
+
+SECONDS = 10
+TAGS = "/api/tags"
+_LISTS = {"data": "id", "models": "name"}  # OpenAI's and Ollama's; llama.cpp sends both in one answer
+
+
+class ListingError(Refusal):
+    """A server's own error, to be passed on as it is."""
+
+    def __init__(self, upstream: str, answer: Answer) -> None:
+        message = f"The upstream {upstream} answered {answer.status} when asked for its models."
+        super().__init__(answer.status, "upstream_error", message)
+        self.body = answer.body
+        self.content_type = answer.headers.get("Content-Type", "application/json")
+
+
+async def listing(upstreams: Sequence[Upstream], path: str, credentials: Mapping[str, str], allowed: Allowed) -> bytes:
+    if len(upstreams) == 1:
+        return await _of_lone(upstreams[0], path, credentials, allowed)
+    tags = path == TAGS
+    asked = [upstream for upstream in upstreams if not tags or upstream.kind in ("ollama", UNKNOWN)]
+    results = await asyncio.gather(*(_of_member(upstream, path, credentials) for upstream in asked))
+    union: dict[str, Entry] = {}
+    for upstream, result in zip(asked, results, strict=True):
+        entries = result if isinstance(result, dict) else {}
+        for name, entry in _offered(upstream, entries, allowed, complete=not tags).items():
+            union.setdefault(name, entry)
+    refusals = [result for result in results if isinstance(result, Refusal)]
+    if not union and refusals and len(refusals) == len(results):
+        raise refusals[-1]
+    return _encode({"models": list(union.values())} if tags else {"object": "list", "data": list(union.values())})
+
+
+async def _of_lone(upstream: Upstream, path: str, credentials: Mapping[str, str], allowed: Allowed) -> bytes:
+    try:
+        body, document = await _fetch(upstream, path, credentials)
+    except ListingError as error:
+        if error.status != 404 or path == TAGS or upstream.settings.models is None:
+            raise
+        body, document = b"", {"object": "list", "data": []}
+    changed = not body
+    for key, name_key in _LISTS.items():
+        if key in document:
+            entries = entries_of(document[key], name_key)
+            offered = _offered(upstream, entries, allowed, complete=key == "data")
+            if offered.keys() != entries.keys():
+                document[key], changed = list(offered.values()), True
+    return _encode(document) if changed else body
+
+
+async def _of_member(upstream: Upstream, path: str, credentials: Mapping[str, str]) -> dict[str, Entry] | Refusal:
+    if path != TAGS and upstream.catalog is not None:
+        return upstream.catalog.entries
+    if not upstream.healthy:
+        return Refusal(502, "upstream_unreachable", f"The upstream {upstream.name} {upstream.health.cause}.")
+    try:
+        _, document = await _fetch(upstream, path, credentials)
+    except Refusal as refusal:
+        return refusal
+    key = "models" if path == TAGS else "data"
+    return entries_of(document.get(key), _LISTS[key])
+
+
+async def _fetch(upstream: Upstream, path: str, credentials: Mapping[str, str]) -> tuple[bytes, Entry]:
+    try:
+        answer = await upstream.ask("GET", path, None, credentials, SECONDS, MAX_LISTING)
+    except Failure as failure:
+        raise failure.refusal(upstream.name) from None
+    if answer.status >= 400:
+        raise ListingError(upstream.name, answer)
+    document = read_document(answer.body)
+    if answer.status != 200 or document is None:
+        raise Refusal(502, "upstream_error", f"The upstream {upstream.name} did not answer with a list of models.")
+    # A guarded list may differ for each key, so only the server's kind is learned from it.
+    if upstream.kind == UNKNOWN and (catalog := read_catalog(answer.body, answer.headers)):
+        upstream.recognise(catalog.kind)
+    return answer.body, document
+
+
+def _offered(upstream: Upstream, entries: dict[str, Entry], allowed: Allowed, complete: bool) -> dict[str, Entry]:
+    """With `complete`, a configured model that the server does not list gets a plain entry."""
+    configured = upstream.settings.models
+    if configured is not None:
+        entries = {name: entry for name, entry in entries.items() if _by_any_spelling(configured.__contains__, name)}
+        for name in configured if complete else ():
+            if name not in entries and other_spelling(name) not in entries:
+                entries[name] = {"id": name, "object": "model", "created": 0, "owned_by": "system"}
+    return {name: entry for name, entry in entries.items() if _by_any_spelling(allowed, name)}
+
+
+def _by_any_spelling(test: Allowed, name: str) -> bool:
+    return test(name) or (name.endswith(":latest") and test(other_spelling(name)))
+
+
+def _encode(document: Entry) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()

@@ -1,0 +1,138 @@
+"""One inference server: its settings, its load, and what has been learned about it. It survives a reload."""
+
+import asyncio
+import base64
+import hashlib
+import ssl
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from yarl import URL
+
+from proxy import config
+from proxy.upstreams import link
+from proxy.upstreams.catalog import UNKNOWN, Catalog
+from proxy.upstreams.failure import Failure, silent
+from proxy.upstreams.health import Health
+from proxy.upstreams.injection import Injection, Level
+
+_RUNNING_COUNTS = ("vllm", "sglang")
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class Upstream:
+    def __init__(
+        self, settings: config.Upstream, whole: config.Config, route: link.Link, changed: Callable[[], None]
+    ) -> None:
+        self.name = settings.name
+        self.url = public_url(settings)
+        self.seed = int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=8).digest())
+        self.kind = UNKNOWN
+        self.catalog: Catalog | None = None
+        self.health = Health(self.name, changed)
+        self.injection = Injection()
+        self.in_flight = 0
+        self.last_turn = 0  # orders servers by when they were last given a request
+        self.queued = 0  # requests that are waiting for a slot which this server could give
+        self.settings = settings
+        self.configure(settings, whole, route)
+
+    def configure(self, settings: config.Upstream, whole: config.Config, route: link.Link) -> None:
+        if (settings.inject_usage, settings.continuous_usage) != (
+            self.settings.inject_usage,
+            self.settings.continuous_usage,
+        ):
+            self.injection.forget()
+        self.settings = settings
+        self.link = route
+        self.capacity = None if settings.capacity is None else max(1, settings.capacity // whole.workers)
+        self._max_response = whole.max_response_bytes
+
+    def __repr__(self) -> str:
+        return f"<Upstream {self.name}>"
+
+    @property
+    def healthy(self) -> bool:
+        return self.health.up
+
+    @property
+    def has_room(self) -> bool:
+        return self.capacity is None or self.in_flight < self.capacity
+
+    @property
+    def models(self) -> list[str]:
+        """Those configured, or else those that the server last listed."""
+        if self.settings.models is not None:
+            return self.settings.models
+        return list(self.catalog.entries) if self.catalog else []
+
+    @property
+    def wanted_level(self) -> Level:
+        if not self.settings.inject_usage:
+            return Level.NOTHING
+        continuous = self.settings.continuous_usage
+        if continuous is None:
+            continuous = self.kind in _RUNNING_COUNTS
+        return Level.CONTINUOUS if continuous else Level.USAGE
+
+    def recognise(self, kind: str) -> None:
+        if kind not in (UNKNOWN, self.kind):
+            self.kind = kind
+            self.injection.forget()
+
+    async def exchange(
+        self, method: str, path: str, body: bytes | None, credentials: Mapping[str, str], timeout: float
+    ) -> tuple[int, bytes]:
+        """A small side request, which takes no slot. Raises Refusal if there is no whole answer in time."""
+        try:
+            answer = await self.ask(method, path, body, credentials, timeout, self._max_response)
+        except Failure as failure:
+            raise failure.refusal(self.name) from None
+        return answer.status, answer.body
+
+    async def ask(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], seconds: float, limit: int
+    ) -> Answer:
+        if body is not None:
+            headers = {**headers, "Content-Type": "application/json"}
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self.link.request(method, path, headers, [body] if body else [], seconds)
+                try:
+                    return Answer(response.status, response.headers, await link.read_body(response, limit, seconds))
+                finally:
+                    link.abort(response)  # a whole answer has already returned its connection
+        except TimeoutError:
+            raise silent(seconds) from None
+
+
+def public_url(settings: config.Upstream) -> str:
+    return str(URL(settings.url).with_user(None)).rstrip("/")
+
+
+def link_to(settings: config.Upstream, whole: config.Config, connections: link.Connections) -> link.Link:
+    url = URL(settings.url)
+    return link.Link(connections, url, _authorization(settings, url), _trust(settings), whole.timeouts.connect)
+
+
+def _authorization(settings: config.Upstream, url: URL) -> str | None:
+    if settings.api_key:
+        return f"Bearer {settings.api_key.strip()}"
+    if url.user or url.password:
+        return "Basic " + base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+    return None
+
+
+def _trust(settings: config.Upstream) -> ssl.SSLContext | None:
+    if settings.ca_file is None:
+        return None
+    try:
+        return ssl.create_default_context(cafile=settings.ca_file)
+    except OSError as error:
+        why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise config.ConfigError(f"upstream {settings.name}: cannot use ca_file {settings.ca_file}: {why}") from None
