@@ -1,78 +1,135 @@
-"""Every config key, with its type and default. Durations are in seconds and sizes in bytes."""
+"""Every config key, with its type and default. Once loaded, durations are in seconds and sizes in bytes."""
 
-from datetime import datetime
+import hashlib
+from collections.abc import Mapping
+from datetime import UTC, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal
+from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from proxy.config.locations import (
+    Address,
+    HeaderName,
+    HostAndPort,
+    Location,
+    Network,
+    Origin,
+    PostgresUrl,
+    RedisUrl,
+    Route,
+    TokenizerName,
+    UpstreamUrl,
+)
+from proxy.config.values import (
+    ANY_CASE,
+    AS_LIST,
+    AudioPrice,
+    Budget,
+    Count,
+    CountOrZero,
+    Credential,
+    Currency,
+    Days,
+    Expiry,
+    Flag,
+    Fraction,
+    Name,
+    Names,
+    Quota,
+    Rate,
+    Seconds,
+    SecondsOrZero,
+    Size,
+    TenantKey,
+    Text,
+    TimeZone,
+    TokenPrice,
+    Workers,
+)
 from proxy.usage import Tariff
 
 MIB = 1 << 20
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-
-
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    """A key with no value is the same as a key left out."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+    shorthand: ClassVar[str | None] = None  # the key that a bare value stands for
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_written(cls, written: object) -> object:
+        if written is None:
+            return {}
+        if isinstance(written, dict):
+            return {key: value for key, value in written.items() if value is not None or key not in cls.model_fields}
+        return {cls.shorthand: written} if cls.shorthand and isinstance(written, str | int) else written
 
 
 class Limits(Section):
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
-    input_tokens_per_minute: int | None = None
-    output_tokens_per_minute: int | None = None
-    concurrent_requests: int | None = None
-    tokens_per_day: int | None = None
-    tokens_per_month: int | None = None
-    cost_per_day: Decimal | None = None
-    cost_per_month: Decimal | None = None
+    requests_per_minute: Rate = None
+    tokens_per_minute: Rate = None
+    input_tokens_per_minute: Rate = None
+    output_tokens_per_minute: Rate = None
+    concurrent_requests: Rate = None
+    tokens_per_day: Quota = None
+    tokens_per_month: Quota = None
+    cost_per_day: Budget = None
+    cost_per_month: Budget = None
 
 
 class Plan(Section):
     limits: Limits | None = None
-    model_limits: dict[str, Limits] = {}
-    models: list[str] | None = None
-    observe_only: bool | None = None
+    model_limits: dict[Name, Limits] = Field(default_factory=dict)
+    models: Names | None = None
+    observe_only: Flag | None = None
 
 
 class Key(Section):
-    key: str = Field(repr=False)
-    expires: datetime | None = None
+    shorthand = "key"
+
+    key: TenantKey = Field(repr=False)
+    expires: Expiry | None = None  # in the config's time zone, if it has none of its own
     limits: Limits | None = None
+
+    @property
+    def digest(self) -> bytes:
+        if self.key.startswith("sha256:"):
+            return bytes.fromhex(self.key.removeprefix("sha256:"))
+        return hashlib.sha256(self.key.encode()).digest()
 
 
 class Tenant(Plan):
-    keys: list[Key] = []
-    plan: str | None = None
+    keys: Annotated[list[Key], AS_LIST] = Field(default_factory=list)
+    plan: Name | None = None
 
 
 class TenantHeader(Section):
-    name: str
-    trusted: list[str]
+    name: HeaderName
+    trusted: Annotated[list[Network], AS_LIST]
 
 
 class Price(Section):
     """Per million tokens, and per second of audio."""
 
-    input: Decimal = Decimal(0)
-    cached_input: Decimal | None = None
-    output: Decimal = Decimal(0)
-    audio_second: Decimal | None = None
+    input: TokenPrice = Decimal(0)
+    cached_input: TokenPrice | None = None
+    output: TokenPrice = Decimal(0)
+    audio_second: AudioPrice | None = None
 
 
 class Model(Section):
-    tokenizer: str | None = None
-    price: Price = Price()
-    context_window: int | None = None
-    image_tokens: int | None = None
-    image_patch_pixels: int = 28
-    audio_tokens_per_second: int = 25
+    tokenizer: TokenizerName | None = None
+    price: Price = Price.model_construct()
+    context_window: Count | None = None
+    image_tokens: CountOrZero | None = None
+    image_patch_pixels: Count = 28
+    audio_tokens_per_second: CountOrZero = 25
 
     @cached_property
     def tariff(self) -> Tariff:
@@ -83,90 +140,102 @@ class Model(Section):
 
 
 class Upstream(Section):
-    name: str
-    url: str  # with no /v1 and no trailing slash, once loaded
-    api_key: str | None = Field(None, repr=False)
-    models: list[str] | None = None
-    inject_usage: bool = True
-    continuous_usage: bool | None = None  # None: ask the servers that are known to support it
-    ca_file: Path | None = None
-    capacity: int | None = None
+    name: Name
+    url: UpstreamUrl  # with no /v1 and no trailing slash, once loaded
+    api_key: Credential | None = Field(default=None, repr=False)
+    models: Names | None = None
+    inject_usage: Flag = True
+    continuous_usage: Flag | None = None  # None: ask the servers that are known to support it
+    ca_file: Location | None = None
+    capacity: Count | None = None
 
 
 class Routing(Section):
-    health_interval: float = 5
-    queue_timeout: float = 30
-    queue_size: int = 1000
-    prefix_affinity: bool = True
+    health_interval: Seconds = 5
+    queue_timeout: SecondsOrZero = 30
+    queue_size: CountOrZero = 1000
+    prefix_affinity: Flag = True
 
 
 class Timeouts(Section):
-    connect: float = 5
-    first_byte: float = 600  # until the upstream's headers; a non-stream generates its whole answer in this time
-    idle: float = 600  # between two reads from the upstream
-    client: float = 60  # for a client's headers, and between two reads from or writes to it
-    drain: float = 600
+    connect: Seconds = 5
+    first_byte: Seconds = 600  # until the upstream's headers; a non-stream generates its whole answer in this time
+    idle: Seconds = 600  # between two reads from the upstream
+    client: Seconds = 60  # for a client's headers, and between two reads from or writes to it
+    drain: SecondsOrZero = 600
 
 
 class Redis(Section):
-    url: str = Field(repr=False)  # redis:// or rediss://; a bare URL in the file means this key alone
-    password: str | None = Field(None, repr=False)
-    ca_file: Path | None = None
-    cluster: bool = False
-    sentinels: list[Address] = []  # with these, the URL's host is the name of the monitored master
-    sentinel_password: str | None = Field(None, repr=False)
-    prefix: str = "tallygate"
-    on_outage: Literal["share", "refuse"] = "share"
-    lease: float = 15
+    shorthand = "url"
+
+    url: RedisUrl = Field(repr=False)
+    password: Text | None = Field(default=None, repr=False)
+    ca_file: Location | None = None
+    cluster: Flag = False
+    sentinels: Annotated[list[HostAndPort], AS_LIST] = []  # with these, the URL's host names the monitored master
+    sentinel_password: Text | None = Field(default=None, repr=False)
+    prefix: Name = "tallygate"
+    on_outage: Annotated[Literal["share", "refuse"], ANY_CASE] = "share"
+    lease: Seconds = 15
 
 
 class Ledger(Section):
-    postgres: str | None = Field(None, repr=False)
-    retention_days: int | None = None
-    max_backlog: int = 100_000
-    audit_sample: float = 0.01
+    postgres: PostgresUrl | None = Field(default=None, repr=False)
+    retention_days: Days | None = None
+    max_backlog: Count = 100_000
+    audit_sample: Fraction = 0.01
 
 
 class Tls(Section):
-    cert_file: Path
-    key_file: Path
+    cert_file: Location
+    key_file: Location
 
 
 class Log(Section):
-    format: Literal["auto", "json", "text"] = "auto"
-    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Annotated[Literal["auto", "json", "text"], ANY_CASE] = "auto"
+    level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = "info"
 
 
 class Config(Section):
-    listen: Address = Address("127.0.0.1", 8080)
-    admin_listen: Address = Address("127.0.0.1", 9464)
+    listen: HostAndPort = Address("127.0.0.1", 8080)
+    admin_listen: HostAndPort = Address("127.0.0.1", 9464)
     tls: Tls | None = None
-    workers: int = 1
-    data_dir: Path = Path("data")
+    workers: Workers = 1
+    data_dir: Location = Field(default=Path("data"), validate_default=True)
     redis: Redis | None = None
-    ledger: Ledger = Ledger()
-    upstreams: list[Upstream]
-    routing: Routing = Routing()
-    timeouts: Timeouts = Timeouts()
-    models: dict[str, Model] = {}
-    plans: dict[str, Plan] = {}
-    default_plan: str | None = None
-    tenants: dict[str, Tenant] | None = None
+    ledger: Ledger = Ledger.model_construct()
+    upstreams: Annotated[list[Upstream], AS_LIST]
+    routing: Routing = Routing.model_construct()
+    timeouts: Timeouts = Timeouts.model_construct()
+    models: dict[Name, Model] = {}
+    plans: dict[Name, Plan] = {}
+    default_plan: Name | None = None
+    tenants: dict[Name, Tenant] | None = None
     tenant_header: TenantHeader | None = None
-    admin_keys: list[Key] = []
-    observe_only: bool = False
-    time_zone: str = "UTC"
-    currency: str = "usd"
-    cors_origins: list[str] = []
-    passthrough: list[str] = []  # "GET /health": routes that are relayed unmetered
-    usage_on_finish_chunk: bool = False
-    max_request_bytes: int = 64 * MIB
-    max_response_bytes: int = 256 * MIB
-    log: Log = Log()
+    admin_keys: Annotated[list[Key], AS_LIST] = []
+    observe_only: Flag = False
+    time_zone: TimeZone = "UTC"
+    currency: Currency = "usd"
+    cors_origins: Annotated[list[Origin], AS_LIST] = []
+    passthrough: Annotated[list[Route], AS_LIST] = []  # "GET /health": routes that are relayed unmetered
+    usage_on_finish_chunk: Flag = False
+    max_request_bytes: Size = 64 * MIB
+    max_response_bytes: Size = 256 * MIB
+    log: Log = Log.model_construct()
 
     def model(self, name: str) -> Model:
         """A model's settings. The entry named * serves the models that have none."""
         return self.models.get(name) or self.models.get("*") or _PLAIN_MODEL
 
+    @property
+    def zone(self) -> tzinfo:
+        return UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone)
 
-_PLAIN_MODEL = Model()
+    @cached_property
+    def keyring(self) -> Mapping[bytes, tuple[str | None, Key]]:
+        """Every key by its SHA-256, with its tenant's name, or None for an admin key."""
+        owners = [(name, tenant.keys) for name, tenant in (self.tenants or {}).items()]
+        return {key.digest: (name, key) for name, keys in [*owners, (None, self.admin_keys)] for key in keys}
+
+
+_PLAIN_MODEL = Model.model_construct()

@@ -1,0 +1,236 @@
+"""Single values, read as people type them.
+
+A file gives every scalar as text, so nothing here has passed through a float. Any value may be a misplaced secret:
+a message quotes one only if it is plainly a number.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import BeforeValidator, PlainValidator
+
+LARGEST_COUNT = 10**15  # Redis's Lua counts in doubles, which are exact up to 9 * 10^15
+LONGEST_NAME = 256
+
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "g": 10**9, "billion": 10**9}
+_SECONDS: dict[str, int | Decimal] = {
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+    "ms": Decimal("0.001"),
+}
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
+    letter + suffix: 1024**power for power, letter in enumerate("kmg", 1) for suffix in ("", "i", "ib")
+}
+_DAYS = {"": 1, "d": 1, "day": 1, "days": 1, "w": 7, "week": 7, "weeks": 7}
+_FLAGS = dict.fromkeys(["true", "yes", "on", "y", "1"], True) | dict.fromkeys(["false", "no", "off", "n", "0"], False)
+
+_QUANTITY = re.compile(r"([-+]?[\d.,][\d.,_'’\s]*?(?:e[-+]?\d{1,2})?)\s*([a-z%]*)", re.ASCII)
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_COMMA_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
+_SPACED_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(['’ ]\d{3})+([.,]\d*)?")
+_DOT_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}((\.\d{3}){2,}(,\d*)?|\.\d{3},\d+)")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?")
+_QUOTABLE = re.compile(r"[-+]?[\d.,_ ]{1,15}[A-Za-z%]{0,4}")
+
+
+def text(value: object) -> str:
+    if isinstance(value, Mapping | list | tuple):
+        raise ValueError("must be a single value, not a list or a section")
+    written = "" if value is None else str(value).strip()
+    if not written:
+        raise ValueError("is empty; give it a value or remove it")
+    return written
+
+
+def _quoted(written: str) -> str:
+    return f"`{written}`" if _QUOTABLE.fullmatch(written) else "this"
+
+
+def _ungrouped(digits: str) -> str:
+    """The digits without their thousands separators, and with a decimal point."""
+    digits = digits.replace("_", "")
+    if _SPACED_GROUPS.fullmatch(digits):
+        return re.sub("['’ ]", "", digits).replace(",", ".")
+    if _COMMA_GROUPS.fullmatch(digits):
+        return digits.replace(",", "")
+    if _DOT_GROUPS.fullmatch(digits) or _DECIMAL_COMMA.fullmatch(digits):
+        return digits.replace(".", "").replace(",", ".")
+    return digits
+
+
+def _quantity(value: object, units: Mapping[str, int | Decimal], examples: str) -> Decimal:
+    written = text(value)
+    match = _QUANTITY.fullmatch(" ".join(written.lower().split()))
+    if match and match[2] in units and _PLAIN.fullmatch(digits := _ungrouped(match[1])):
+        return Decimal(digits) * units[match[2]]
+    raise ValueError(f"{_quoted(written)} cannot be read; write it like {examples}")
+
+
+def _refuse_ambiguous(value: object, separator: str) -> None:
+    """1.500 tokens and a price of 1,500 each mean one thing in English and another in German."""
+    if isinstance(value, str) and (match := re.fullmatch(rf"([1-9]\d{{0,2}})[{separator}](\d{{3}})", value.strip())):
+        small = f"{match[1]}.{match[2]}".rstrip("0").rstrip(".")
+        raise ValueError(f"`{match[0]}` could mean {small} or {match[1]}{match[2]}; write the one that you mean")
+
+
+def _within(number: Decimal, least: int | Decimal, most: int, unit: str = "") -> Decimal:
+    if number < least:
+        raise ValueError(f"must be at least {least}{unit}")
+    if number > most:
+        raise ValueError(f"must be at most {most:,}{unit}")
+    return number
+
+
+def whole(
+    least: int, most: int = LARGEST_COUNT, units: Mapping[str, int] = _SCALES, examples: str = "16, 100_000 or 5M"
+) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        _refuse_ambiguous(value, ".")
+        number = _within(_quantity(value, units, examples), least, most)
+        if number != int(number):
+            raise ValueError(f"{_quoted(text(value))} is not a whole number; write it like {examples}")
+        return int(number)
+
+    return read
+
+
+def _money(decimals: int) -> Callable[[object], Decimal]:
+    def read(value: object) -> Decimal:
+        amount = _within(_quantity(text(value).strip("$€£¥ "), _SCALES, "250 or 0.20"), 0, 10**12)
+        if amount != round(amount, decimals):
+            raise ValueError(f"has more than {decimals} decimals, so it cannot be billed exactly; round it")
+        return amount
+
+    return read
+
+
+def _price(decimals: int) -> Callable[[object], Decimal]:
+    def read(value: object) -> Decimal:
+        _refuse_ambiguous(text(value).strip("$€£¥ "), ",")
+        return _money(decimals)(value)
+
+    return read
+
+
+def _or_unlimited(read: Callable[[object], object]) -> PlainValidator:
+    def limit(value: object) -> object:
+        try:
+            return None if text(value).lower() in ("unlimited", "none") else read(value)
+        except ValueError as error:
+            raise ValueError(f"{error} (for no limit, write `unlimited`)") from None
+
+    return PlainValidator(limit)
+
+
+def _seconds(least: int | Decimal) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        parts = re.findall(r"[\d.]+[a-z]+", compact := str(value).lower().replace(" ", ""))
+        terms = parts if len(parts) > 1 and "".join(parts) == compact else [value]
+        total = sum((_quantity(term, _SECONDS, "30s, 500ms, 5m or 1h30m") for term in terms), Decimal(0))
+        return float(_within(total, least, 30 * 86400, " seconds"))
+
+    return read
+
+
+def _fraction(value: object) -> float:
+    share = _quantity(value, {"": 1, "%": Decimal("0.01")}, "0.01 or 1%")
+    if not 0 <= share <= 1:
+        raise ValueError("must be from 0 to 1, or from 0% to 100%")
+    return float(share)
+
+
+def _flag(value: object) -> bool:
+    if (flag := _FLAGS.get(text(value).lower())) is None:
+        raise ValueError("must be true or false")
+    return flag
+
+
+def _name(value: object) -> str:
+    name = text(value)
+    if len(name) > LONGEST_NAME or not name.isprintable():
+        raise ValueError(f"must be a name of at most {LONGEST_NAME} printable characters, on one line")
+    return name
+
+
+def _credential(value: object) -> str:
+    credential = text(value)
+    if not re.fullmatch(r"[!-~]+", credential):
+        raise ValueError("must be ASCII with no spaces; look for curly quotes, or for two keys in one entry")
+    return credential
+
+
+def _tenant_key(value: object) -> str:
+    key = _credential(value)
+    if not key.lower().startswith("sha256:"):
+        return key
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", key[7:]):
+        raise ValueError("sha256: must be followed by 64 hex digits; `tallygate keys new` prints such a line")
+    return key.lower()
+
+
+def _expiry(value: object) -> datetime:
+    """A day means its end. The result is naive if no offset was written."""
+    written = re.sub(r"\s*(UTC|GMT|Z)$", "+00:00", text(value).upper())
+    if match := re.match(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", written):
+        written = f"{match[1]}-{match[2]:0>2}-{match[3]:0>2}{written[match.end() :]}"
+    try:
+        if len(written) <= len("2027-01-31"):
+            day = date.fromisoformat(written)
+            return datetime.combine(min(day, date(9999, 12, 29)) + timedelta(days=1), time())
+        return datetime.fromisoformat(written)
+    except ValueError:
+        raise ValueError("must be a date with the year first, like 2027-01-31 or 2027-01-31T18:00:00Z") from None
+
+
+def _time_zone(value: object) -> str:
+    name = text(value)
+    if name.upper() in ("UTC", "Z", "GMT"):
+        return "UTC"
+    try:
+        return ZoneInfo(name).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError("is not a known time zone; write an IANA name like Europe/Berlin, or UTC") from None
+
+
+def _currency(value: object) -> str:
+    if not re.fullmatch(r"[a-z]{2,16}", code := text(value).lower()):
+        raise ValueError("must be a code like usd or eur")
+    return code
+
+
+def _listed(value: object) -> Any:
+    """One value stands for a list of one."""
+    return list(value) if type(value) in (list, tuple, set, frozenset) else [value]
+
+
+AS_LIST = BeforeValidator(_listed)
+ANY_CASE = BeforeValidator(lambda value: text(value).lower())
+
+Text = Annotated[str, PlainValidator(text)]
+Name = Annotated[str, PlainValidator(_name)]
+Names = Annotated[list[Name], AS_LIST]
+Flag = Annotated[bool, PlainValidator(_flag)]
+Count = Annotated[int, PlainValidator(whole(1))]
+CountOrZero = Annotated[int, PlainValidator(whole(0))]
+Workers = Annotated[int, PlainValidator(whole(1, 256, {"": 1}, "4"))]
+Days = Annotated[int, PlainValidator(whole(1, 36_500, _DAYS, "90 or 90d"))]
+Size = Annotated[int, PlainValidator(whole(1, 1 << 40, _BYTES, "64MiB or 500kB"))]
+Seconds = Annotated[float, PlainValidator(_seconds(Decimal("0.001")))]
+SecondsOrZero = Annotated[float, PlainValidator(_seconds(0))]
+Fraction = Annotated[float, PlainValidator(_fraction)]
+Rate = Annotated[int | None, _or_unlimited(whole(1))]
+Quota = Annotated[int | None, _or_unlimited(whole(0))]
+Budget = Annotated[Decimal | None, _or_unlimited(_money(12))]
+TokenPrice = Annotated[Decimal, PlainValidator(_price(6))]
+AudioPrice = Annotated[Decimal, PlainValidator(_price(9))]
+Credential = Annotated[str, PlainValidator(_credential)]
+TenantKey = Annotated[str, PlainValidator(_tenant_key)]
+Expiry = Annotated[datetime, PlainValidator(_expiry)]
+TimeZone = Annotated[str, PlainValidator(_time_zone)]
+Currency = Annotated[str, PlainValidator(_currency)]
