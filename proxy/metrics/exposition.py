@@ -10,7 +10,6 @@ from operator import add
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
-from prometheus_client.utils import floatToGoString
 
 from proxy.metrics.catalog import FAMILIES, Family
 from proxy.metrics.instruments import EXPIRES_AT, SET_AT, VALUE
@@ -74,7 +73,7 @@ class _Part:
 
 def _add_histogram(metric: Metric, family: Family, labels: dict[str, str], values: Values) -> None:
     counts = list(accumulate(values[1:]))
-    for bound, count in zip((*family.buckets, float("inf")), counts, strict=True):
-        metric.add_sample(f"{family.name}_bucket", {**labels, "le": floatToGoString(bound)}, count)
+    for text, count in zip((*map(str, family.buckets), "+Inf"), counts, strict=True):
+        metric.add_sample(f"{family.name}_bucket", {**labels, "le": text}, count)
     metric.add_sample(f"{family.name}_count", labels, counts[-1])
     metric.add_sample(f"{family.name}_sum", labels, values[0])

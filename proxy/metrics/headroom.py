@@ -5,15 +5,13 @@ It goes when the quota's day or month ends, soon after a rate was last used, and
 
 import asyncio
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
-from zoneinfo import ZoneInfo
+from datetime import datetime, timedelta, tzinfo
 
 from proxy.config import Config
 from proxy.metrics import catalog
 from proxy.metrics.instruments import Gauge
 from proxy.metrics.labels import OTHER
 from proxy.metrics.table import Labels, Table
-from proxy.usage import PICOS
 
 RATE_LIFETIME = 120.0
 _SWEEP_SLICE = 100  # series a turn of the loop
@@ -27,15 +25,14 @@ class HeadroomGauges:
         self._clock = clock
         self._day_ends = self._month_ends = 0.0
 
-    def set(self, tenant: str, scope: str, name: str, limit: int, remaining: int) -> None:
+    def set(self, tenant: str, scope: str, name: str, limit: float, remaining: float) -> None:
         # Folded tenants have no one headroom, and a removed tenant's last streams must not bring its series back.
         if tenant == OTHER or not _may_exist(self._config, tenant):
             return
         now, labels = self._clock(), (tenant, scope, name)
         expires_at = self._expiry(name, now)
-        units = PICOS if name.startswith("cost") else 1
-        self._size.set(labels, limit / units, now, expires_at)
-        self._remaining.set(labels, max(remaining, 0) / units, now, expires_at)
+        self._size.set(labels, limit, now, expires_at)
+        self._remaining.set(labels, max(remaining, 0), now, expires_at)
 
     def reconfigure(self, config: Config) -> None:
         old, self._config = self._config, config
@@ -53,7 +50,7 @@ class HeadroomGauges:
 
     def _expiry(self, name: str, now: float) -> float:
         if now >= self._day_ends:
-            self._day_ends, self._month_ends = _period_ends(now, self._config.time_zone)
+            self._day_ends, self._month_ends = _period_ends(now, self._config.zone)
         if name.endswith("_day"):
             return self._day_ends
         return self._month_ends if name.endswith("_month") else now + RATE_LIFETIME
@@ -70,8 +67,8 @@ def _terms(config: Config, name: str) -> object:
     return tenant, config.plans.get(plan or ""), config.time_zone
 
 
-def _period_ends(now: float, time_zone: str) -> tuple[float, float]:
-    local = datetime.fromtimestamp(now, UTC if time_zone == "UTC" else ZoneInfo(time_zone))
+def _period_ends(now: float, zone: tzinfo) -> tuple[float, float]:
+    local = datetime.fromtimestamp(now, zone)
     midnight = local.replace(hour=0, minute=0, second=0, microsecond=0, fold=0)
     next_month = (midnight.replace(day=1) + timedelta(days=32)).replace(day=1)
     return (midnight + timedelta(days=1)).timestamp(), next_month.timestamp()

@@ -26,6 +26,16 @@ class Counter(_Instrument):
         self._table.cells[at] += amount
 
 
+class Follower(Counter):
+    """A counter for a total that this process keeps elsewhere. It adds to what earlier processes left."""
+
+    _seen = 0
+
+    def follow(self, total: int) -> None:
+        self.add((), max(total - self._seen, 0))
+        self._seen = total
+
+
 class Histogram(_Instrument):
     def observe(self, labels: Labels, seconds: float) -> None:
         buckets, cells = self._family.buckets, self._table.cells

@@ -5,7 +5,7 @@ from collections.abc import Container
 OTHER = "other"
 MAX_UNLISTED_TENANTS = 10_000  # named by a trusted header, and not in the config
 MAX_UNLISTED_MODELS = 1_000  # listed by an upstream, and not in the config
-MAX_NAME_LENGTH = 200
+MAX_NAME_LENGTH = 256
 
 
 class Names:

@@ -115,8 +115,7 @@ class Metrics:
     def observed(self, tenant: str, limit: str) -> None:
         self._observed.add((tenant, limit))
 
-    def headroom(self, tenant: str, scope: str, limit_name: str, limit: int, remaining: int) -> None:
-        """Costs are in picos."""
+    def headroom(self, tenant: str, scope: str, limit_name: str, limit: float, remaining: float) -> None:
         self._headroom.set(tenant, scope, limit_name, limit, remaining)
 
     def drift(self, audit: Audit, model: str) -> None:

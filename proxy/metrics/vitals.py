@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from proxy import logs
 from proxy.metrics import catalog
 from proxy.metrics.catalog import Family
-from proxy.metrics.instruments import Counter, Gauge
+from proxy.metrics.instruments import Follower, Gauge
 from proxy.metrics.table import Labels, Table
 
 LIFETIME = 10.0
@@ -34,8 +35,8 @@ class State(NamedTuple):
 class Vitals:
     def __init__(self, table: Table) -> None:
         self._gauges = {family: Gauge(table, family) for family in _FAMILIES}
-        self._cpu = Counter(table, catalog.CPU)
-        self._cpu_counted_ns = 0
+        self._cpu = Follower(table, catalog.CPU)
+        self._log_lines_dropped = Follower(table, catalog.LOG_LINES_DROPPED)
 
     def publish(self, state: State, streams: int, config_rejected: bool, now: float) -> None:
         """Set these gauges and withdraw all others: those of removed upstreams, and of a worker that was replaced."""
@@ -45,9 +46,8 @@ class Vitals:
             gone.discard((family, labels))
         for family, labels in gone:
             self._gauges[family].withdraw(labels, now)
-        cpu_ns = time.process_time_ns()
-        self._cpu.add((), cpu_ns - self._cpu_counted_ns)
-        self._cpu_counted_ns = cpu_ns
+        self._cpu.follow(time.process_time_ns())
+        self._log_lines_dropped.follow(logs.dropped())
 
     def withdraw(self, now: float) -> None:
         for gauge in self._gauges.values():
