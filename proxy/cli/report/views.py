@@ -1,0 +1,180 @@
+"""The columns and rows of each report. The names of the columns are a contract with users' scripts."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import tzinfo
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from proxy.cli.report.formats import Cell, Exact, Row
+from proxy.ledger import Selection, Snapshot, Totals
+from proxy.ledger.calendar import Unit, buckets, local_time
+from proxy.usage import Record
+
+NAMES = {"tenant": "tenant", "key": "key_id", "model": "model", "upstream": "upstream", "endpoint": "endpoint"}
+UNITS: tuple[Unit, ...] = ("hour", "day", "month")
+
+_TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
+_RECORD = (
+    *("id", "time", "tenant", "key_id", "model", "upstream", "endpoint", "stream", "status", "outcome", *_TOKENS),
+    *("prompt_source", "completion_source", "reported_prompt_tokens", "reported_completion_tokens", "reason"),
+    *("cost", "ttft_ms", "duration_ms", "audio_seconds"),
+)
+_BRIEF_RECORD = ("time", "id", "tenant", "model", "outcome", "prompt_tokens", "completion_tokens", "reason", "cost")
+_TOTALS = ("requests", *_TOKENS, "audio_seconds", "cost")
+_ZERO = Exact("0")
+_DRIFT = (
+    *("upstream", "model", "samples", "differing"),
+    *("reported_prompt_tokens", "recounted_prompt_tokens", "prompt_drift"),
+    *("reported_completion_tokens", "recounted_completion_tokens", "completion_drift"),
+)
+
+
+class View(NamedTuple):
+    columns: Sequence[str]
+    rows: Iterable[Row]
+
+
+def records(found: Iterable[Record], *, for_people: bool) -> View:
+    rows = map(_record_row, found)
+    if not for_people:
+        return View(_RECORD, rows)
+    brief = [_RECORD.index(name) for name in _BRIEF_RECORD]
+    return View(_BRIEF_RECORD, ([row[index] for index in brief] for row in rows))
+
+
+def one_record(record: Record, *, for_people: bool) -> View:
+    row = _record_row(record)
+    if not for_people:
+        return View(_RECORD, [row])
+    values = (None if cell is None else str(cell).lower() if type(cell) is bool else f"{cell!s}" for cell in row)
+    return View(("field", "value"), list(zip(_RECORD, values, strict=True)))
+
+
+def totals(snapshot: Snapshot, selection: Selection, by: Sequence[str], zone: tzinfo, *, for_people: bool) -> View:
+    units = [unit for unit in UNITS if unit in by]
+    names = [NAMES[name] for name in by if name in NAMES]
+    groups = _groups(snapshot, selection, units, names, zone)
+    if not for_people:
+        columns = (*_TOTALS, "recounted_tokens", "estimated_tokens", "recounted_share", "estimated_share")
+        return View((*units, *names, *columns), ((*key, *_totals_row(sums)) for key, sums in groups))
+    return _totals_table([*units, *names], list(groups))
+
+
+def drift(snapshot: Snapshot, selection: Selection, *, for_people: bool) -> View:
+    ratio = _percent if for_people else _fraction
+
+    def compared(reported: int, recounted: int) -> Row:
+        return reported, recounted, ratio(reported - recounted, recounted) if recounted else None
+
+    rows = [
+        (
+            *(*key, found.samples, found.differing),
+            *compared(found.reported_prompt_tokens, found.recounted_prompt_tokens),
+            *compared(found.reported_completion_tokens, found.recounted_completion_tokens),
+        )
+        for key, found in sorted(snapshot.drift(selection).items())
+    ]
+    return View(_DRIFT, rows)
+
+
+def _groups(
+    snapshot: Snapshot, selection: Selection, units: Sequence[Unit], names: Sequence[str], zone: tzinfo
+) -> Iterator[tuple[tuple[str, ...], Totals]]:
+    periods: Iterable[tuple[int, int]] = [(selection.since_ms, selection.until_ms)]
+    if units:
+        extent = snapshot.extent
+        periods = buckets(max(selection.since_ms, extent.start), min(selection.until_ms, extent.stop), units[0], zone)
+    for since, until in periods:
+        labels = [_label(since, unit, zone) for unit in units]
+        for key, sums in sorted(snapshot.totals(replace(selection, since_ms=since, until_ms=until), names).items()):
+            yield (*labels, *key), sums
+
+
+def _label(time_ms: int, unit: Unit, zone: tzinfo) -> str:
+    local = local_time(time_ms, zone)
+    if unit == "hour":  # with its offset, since an hour repeats when the clocks go back
+        return local.replace(minute=0, second=0).isoformat()
+    return f"{local:%Y-%m-%d}" if unit == "day" else f"{local:%Y-%m}"
+
+
+def _record_row(record: Record) -> Row:
+    seconds, milliseconds = divmod(record.time_ms, 1000)
+    return (
+        record.id,
+        f"{_utc_second(seconds)}.{milliseconds:03d}Z",
+        record.tenant,
+        record.key_id,
+        record.model,
+        record.upstream,
+        record.endpoint,
+        record.stream,
+        record.status,
+        record.outcome,
+        record.prompt_tokens,
+        record.completion_tokens,
+        record.cached_tokens,
+        record.reasoning_tokens,
+        record.prompt_source,
+        record.completion_source,
+        record.reported_prompt_tokens,
+        record.reported_completion_tokens,
+        record.reason,
+        _decimal(record.cost_picos, 12),
+        record.ttft_ms,
+        record.duration_ms,
+        _decimal(record.audio_ms, 3),
+    )
+
+
+def _counts(sums: Totals) -> Row:
+    return sums.requests, sums.prompt_tokens, sums.completion_tokens, sums.cached_tokens, sums.reasoning_tokens
+
+
+def _totals_row(sums: Totals) -> Row:
+    ours = sums.recounted_tokens, sums.estimated_tokens
+    shares = (_fraction(part, sums.prompt_tokens + sums.completion_tokens) for part in ours)
+    return *_counts(sums), _decimal(sums.audio_ms, 3), _decimal(sums.cost_picos, 12), *ours, *shares
+
+
+def _totals_table(keys: Sequence[str], groups: list[tuple[tuple[str, ...], Totals]]) -> View:
+    """With a grand total, the points of the costs in line, and audio only if there was any."""
+    whole = Totals()
+    for _, sums in groups:
+        whole.add(sums)
+    if len(groups) > 1:
+        groups.append((("(total)", *[""] * (len(keys) - 1)), whole))
+    places = max([2, *(len(_decimal(sums.cost_picos, 12).partition(".")[2]) for _, sums in groups)])
+
+    def row(key: tuple[str, ...], sums: Totals) -> Row:
+        units, picos = divmod(sums.cost_picos, 10**12)
+        cost = Exact(f"{units:,}.{f'{picos:012d}'[:places]}")
+        audio: list[Cell] = [_decimal(sums.audio_ms, 3)] if whole.audio_ms else []
+        tokens = sums.prompt_tokens + sums.completion_tokens
+        shares = _percent(sums.recounted_tokens, tokens), _percent(sums.estimated_tokens, tokens)
+        return *key, *_counts(sums), *audio, cost, *shares
+
+    columns = [name for name in _TOTALS if whole.audio_ms or name != "audio_seconds"]
+    return View((*keys, *columns, "recounted", "estimated"), [row(*group) for group in groups])
+
+
+@lru_cache(maxsize=1)
+def _utc_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def _decimal(scaled: int, places: int) -> Exact:
+    if not scaled:
+        return _ZERO
+    digits = str(abs(scaled)).zfill(places + 1)
+    return Exact(f"{'-' if scaled < 0 else ''}{digits[:-places]}.{digits[-places:]}".rstrip("0").rstrip("."))
+
+
+def _fraction(part: int, whole: int) -> Exact:
+    return _decimal(round(part * 10**6 / whole) if whole else 0, 6)
+
+
+def _percent(part: int, whole: int) -> Exact:
+    return Exact(f"{part / whole if whole else 0:.1%}")

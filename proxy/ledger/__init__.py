@@ -1,0 +1,29 @@
+"""The record of what was billed.
+
+file       the SQLite file in data_dir, which the worker processes of one replica share
+origin     that file's lasting identity
+owner      one process that writes to it
+checkpoint an open request as it would be billed now; it becomes a record if its owner dies
+totals     sums by quarter hour and by day, which outlive the records
+archive    the optional PostgreSQL database that every replica ships its records to
+loose      billed, but not yet in the totals that a query reads; every query adds these in
+"""
+
+from proxy.ledger.errors import ArchiveError, LedgerError, TooMuch
+from proxy.ledger.ledger import Ledger
+from proxy.ledger.reader import Reader, probe
+from proxy.ledger.snapshot import Snapshot
+from proxy.ledger.sums import Drift, Selection, Totals
+
+__all__ = [
+    "ArchiveError",
+    "Drift",
+    "Ledger",
+    "LedgerError",
+    "Reader",
+    "Selection",
+    "Snapshot",
+    "TooMuch",
+    "Totals",
+    "probe",
+]

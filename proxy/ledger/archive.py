@@ -1,0 +1,142 @@
+"""One connection to PostgreSQL, made when it is needed and used by one thread at a time.
+
+This is the only importer of psycopg. All work is done in `transaction`, which raises only LedgerError.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from proxy.ledger import migrations
+from proxy.ledger.errors import ArchiveError, LedgerError, TooMuch
+from proxy.ledger.rows import Row
+
+try:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError as error:
+    raise LedgerError("ledger.postgres is set, but its driver is missing: pip install 'tallygate[postgres]'") from error
+
+_DEFAULTS = {
+    "application_name": "tallygate",
+    "connect_timeout": "3",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+}
+_MIGRATION_LOCK = int.from_bytes(b"tallygat")
+_FETCH_ROWS = 2000
+_GRACE_SECONDS = 1.0
+
+
+class Archive:
+    def __init__(self, url: str) -> None:
+        try:
+            self._options = {**_DEFAULTS, **conninfo_to_dict(url), "client_encoding": "UTF8"}
+        except psycopg.Error:  # its message quotes the URL, password and all
+            raise LedgerError("ledger.postgres is not a URL like postgresql://user:password@host/database") from None
+        self._connection: psycopg.Connection[Row] | None = None
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    @contextmanager
+    def transaction(self, seconds: float | None, *, read_only: bool = False) -> Iterator[None]:
+        """A read-only transaction sees one moment throughout."""
+        try:
+            with _cut_off(self._begin(seconds, read_only), seconds):
+                self._pending_migrations()  # a newer replica may have migrated it meanwhile
+                yield
+                self.rows("COMMIT")
+        except psycopg.errors.QueryCanceled as error:
+            self.close()
+            raise TooMuch("PostgreSQL took too long. Ask for a shorter period.") from error
+        except psycopg.Error as error:
+            self.close()
+            raise ArchiveError(f"Cannot use PostgreSQL (ledger.postgres): {_first_line(error)}.") from error
+        except BaseException:
+            self.close()
+            raise
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        """Run a statement that is written with SQLite's `?` placeholders."""
+        assert self._connection is not None
+        cursor = self._connection.execute(sql.replace("?", "%s"), parameters or None)
+        return cursor.fetchall() if cursor.description else []
+
+    def stream(self, sql: str, parameters: Sequence[object]) -> Iterator[Row]:
+        self.rows(f"DECLARE export NO SCROLL CURSOR FOR {sql}", parameters)
+        while page := self.rows(f"FETCH {_FETCH_ROWS} FROM export"):
+            yield from page
+        self.rows("CLOSE export")
+
+    def _begin(self, seconds: float | None, read_only: bool) -> "psycopg.Connection[Row]":
+        # The settings last for one transaction only, so that they hold behind a pooler such as PgBouncer.
+        timeout_ms = int((seconds or 0) * 1000)
+        begin = f"""BEGIN ISOLATION LEVEL {"REPEATABLE READ" if read_only else "READ COMMITTED"};
+            SET LOCAL search_path = tallygate; SET LOCAL jit = off; SET LOCAL statement_timeout = {timeout_ms};
+            SET LOCAL idle_in_transaction_session_timeout = {timeout_ms}"""
+        if self._connection is not None:
+            try:
+                with _cut_off(self._connection, seconds):
+                    self._connection.execute(begin)
+                return self._connection
+            except psycopg.OperationalError:  # the server has restarted since this connection was last used
+                self.close()
+        conninfo = psycopg.conninfo.make_conninfo("", **self._options)
+        self._connection = psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
+        encoding = self._connection.info.parameter_status("server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise ArchiveError(f"The PostgreSQL database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
+        with _cut_off(self._connection, seconds):
+            self._migrate()
+            self._connection.execute(begin)
+        return self._connection
+
+    def _pending_migrations(self) -> list[tuple[int, str]]:
+        exists = self.rows("SELECT 1 FROM pg_tables WHERE schemaname = 'tallygate' AND tablename = 'state'")
+        version = self.rows("SELECT version FROM tallygate.state")[0][0] if exists else 0
+        try:
+            return migrations.pending("postgres", version, "The ledger in PostgreSQL")
+        except LedgerError as error:
+            raise ArchiveError(str(error)) from None
+
+    def _migrate(self) -> None:
+        if not self._pending_migrations():
+            return
+        self.rows(f"BEGIN; SET LOCAL search_path = tallygate; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        if not self.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'tallygate'"):
+            self.rows("CREATE SCHEMA tallygate")  # IF NOT EXISTS would need the right to create one even so
+        for version, script in self._pending_migrations():
+            self.rows(f"{script}; UPDATE state SET version = {version}")
+        self.rows("COMMIT")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def _cut_off(connection: "psycopg.Connection[Row]", seconds: float | None) -> Iterator[None]:
+    """Break the connection if the work overruns. A frozen server honours no timeout of its own."""
+    if seconds is None:
+        yield
+        return
+    with socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+
+        def cut() -> None:
+            with suppress(OSError):  # it is closed already
+                duplicate.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(seconds + _GRACE_SECONDS, cut)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()

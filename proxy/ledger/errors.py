@@ -1,0 +1,13 @@
+"""What the ledger raises. A message is fit to show as it is, and holds no password."""
+
+
+class LedgerError(Exception):
+    pass
+
+
+class ArchiveError(LedgerError):
+    """PostgreSQL cannot be used just now."""
+
+
+class TooMuch(LedgerError):
+    """A query would pass its bound on time or size, or too many are waiting."""

@@ -1,0 +1,154 @@
+"""The ledger as the server sees it. No method waits for a disk or a network on the event loop."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from proxy.config import Config
+from proxy.ledger.backlog import Backlog
+from proxy.ledger.errors import ArchiveError, TooMuch
+from proxy.ledger.queries import QueryPool
+from proxy.ledger.reader import Reader, archive_at
+from proxy.ledger.shipper import Shipper
+from proxy.ledger.snapshot import Snapshot
+from proxy.ledger.writer import COMPLAINT_SECONDS, Writer
+from proxy.refusal import Refusal
+from proxy.usage import Audit, Record, Spending
+
+log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 10.0
+STALL_SECONDS = 5.0
+SPENDING_SECONDS = 1.0  # for PostgreSQL, after which the file answers
+ARCHIVE_REST_SECONDS = 5.0
+REPORT_SECONDS = 10.0
+MAX_REPORTS = 32  # running or waiting
+MAX_REPORTS_EACH = 8
+
+T = TypeVar("T")
+
+
+class Ledger:
+    def __init__(self, config: Config) -> None:
+        self.origin = ""
+        self.on_recovered: Callable[[Record], None] = lambda _: None  # called on the loop, by the recovering process
+        self._config = config
+        self._max_backlog = config.ledger.max_backlog
+        self._backlog = Backlog()
+        self._writer: Writer | None = None
+        self._shipper: Shipper | None = None
+        # Apart, so that reports never keep a tenant's first request waiting.
+        self._spending_pool = QueryPool(config, "spending", threads=2)
+        self._report_pool = QueryPool(config, "report", threads=2)
+        self._reports: Counter[str] = Counter()
+        self._archive_rests_until = 0.0
+        self._complain_at = 0.0
+
+    async def start(self) -> None:
+        """PostgreSQL need not be up."""
+        await asyncio.to_thread(self._open, asyncio.get_running_loop())
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def write(self, record: Record) -> None:
+        """Replaces the request's checkpoint. Past the bound it still takes the requests that were already open."""
+        self._backlog.checkpoints.pop(record.id, None)
+        self._backlog.records.append(record)
+
+    def checkpoint(self, record: Record) -> None:
+        """An open request as it would be billed if this process died now."""
+        self._backlog.checkpoints[record.id] = record
+
+    def discard(self, record_id: str) -> None:
+        """Withdraw the checkpoint of a request that was never forwarded."""
+        self._backlog.checkpoints.pop(record_id, None)
+        self._backlog.discarded.append(record_id)
+
+    def audit(self, audit: Audit) -> None:
+        self._backlog.audits.append(audit)
+
+    @property
+    def accepting(self) -> bool:
+        if len(self._backlog.records) < self._max_backlog:
+            return True
+        if time.monotonic() >= self._complain_at:
+            self._complain_at = time.monotonic() + COMPLAINT_SECONDS
+            log.error("%d records wait for the ledger's disk, so new requests are refused", self.backlog)
+        return False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._backlog.records)
+
+    @property
+    def unshipped(self) -> int:
+        """Of the whole file, so every worker gives the same figure."""
+        return self._writer.unshipped if self._writer else 0
+
+    @property
+    def failing(self) -> bool:
+        """The file cannot be written, or a write has hung."""
+        writer = self._writer
+        return writer is not None and (writer.failing or time.monotonic() - writer.progress_at > STALL_SECONDS)
+
+    async def spending(self, tenant: str, since_ms: int) -> list[Spending]:
+        """What the tenant was billed, backlog included: by every replica if PostgreSQL answers, else by this one."""
+        backlog = list(self._backlog.records)
+
+        def ask(reader: Reader, seconds: float | None, local: bool) -> list[Spending]:
+            with reader.snapshot(seconds, local=local) as snapshot:
+                return snapshot.spending(tenant, since_ms, backlog, self.origin)
+
+        def query(reader: Reader) -> list[Spending]:
+            if self._shipper and time.monotonic() >= self._archive_rests_until:
+                try:
+                    return ask(reader, SPENDING_SECONDS, local=False)
+                except (ArchiveError, TooMuch) as error:
+                    self._archive_rests_until = time.monotonic() + ARCHIVE_REST_SECONDS
+                    log.warning("%s Spent quota is read from this replica's file alone.", error)
+            return ask(reader, None, local=True)
+
+        return await self._spending_pool.run(query)
+
+    async def report(self, asker: str, question: Callable[[Snapshot], T]) -> T:
+        """Put a question to a snapshot, in a thread. No one asker can fill the queue."""
+        if self._reports[asker] >= MAX_REPORTS_EACH or self._reports.total() >= MAX_REPORTS:
+            raise Refusal(429, "rate_limit_exceeded", "Too many usage queries are running.", retry_after_ms=1000)
+
+        def query(reader: Reader) -> T:
+            with reader.snapshot(REPORT_SECONDS) as snapshot:
+                return question(snapshot)
+
+        self._reports[asker] += 1
+        try:
+            return await self._report_pool.run(query)
+        finally:
+            self._reports -= Counter([asker])
+
+    def _open(self, loop: asyncio.AbstractEventLoop) -> None:
+        def announce(records: list[Record]) -> None:
+            for record in records:
+                loop.call_soon_threadsafe(self.on_recovered, record)
+
+        postgres = self._config.ledger.postgres
+        archive = None if postgres is None else archive_at(postgres)
+        self._writer = Writer(self._config, self._backlog, announce)
+        self.origin = self._writer.origin
+        self._writer.start()
+        if archive:
+            self._shipper = Shipper(self._config, archive, self.origin)
+            self._shipper.start()
+
+    def _close(self) -> None:
+        if self._writer:
+            self._writer.stop(CLOSE_SECONDS)
+        for record in list(self._backlog.records):  # the log is the last place left for them
+            log.error("not in the ledger: %a", record)
+        if self._shipper:
+            self._shipper.stop(CLOSE_SECONDS)
+        self._spending_pool.close()
+        self._report_pool.close()

@@ -1,0 +1,83 @@
+"""Taking snapshots. It works the same whether or not a server is running, and changes no record."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from proxy.config import Config
+from proxy.ledger import file, owners
+from proxy.ledger.errors import LedgerError
+from proxy.ledger.shipper import archived_seq
+from proxy.ledger.snapshot import Snapshot
+from proxy.ledger.stores import InArchive, InFile, Loose
+
+if TYPE_CHECKING:
+    from proxy.ledger.archive import Archive
+
+_STEPS_BETWEEN_CLOCK_CHECKS = 500_000
+
+
+def archive_at(url: str) -> "Archive":
+    from proxy.ledger.archive import Archive  # psycopg is optional, and slow to import
+
+    return Archive(url)
+
+
+class Reader:
+    """Keeps its connections between snapshots. For one thread at a time."""
+
+    def __init__(self, data_dir: Path, postgres: str | None = None) -> None:
+        self._data_dir = data_dir
+        self._archive = None if postgres is None else archive_at(postgres)
+        self._db: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+        if self._archive:
+            self._archive.close()
+
+    @contextmanager
+    def snapshot(self, seconds: float | None = None, *, local: bool = False) -> Iterator[Snapshot]:
+        """With PostgreSQL, every replica's records and what this file has yet to ship; else this file's."""
+        with file.explained(self._data_dir), ExitStack() as stack:
+            db = self._db = self._db or file.open_for_reading(self._data_dir)
+            archive = None if local else self._archive
+            if archive:  # before the file's, so that whatever it has from the file is in the file's snapshot too
+                stack.enter_context(archive.transaction(seconds, read_only=True))
+            if db is None:
+                yield Snapshot(InArchive(archive) if archive else None, None)
+                return
+            _interrupt_after(db, seconds)
+            # Before the snapshot: an owner that finished its requests and left during it was not interrupted.
+            dead = owners.dead_owners(db, self._data_dir)
+            db.execute("BEGIN")
+            stack.callback(db.rollback)
+            if archive:
+                origin = file.value(db, "SELECT origin FROM state")
+                marks = (archived_seq(archive, db, origin, table) for table in ("records", "audits"))
+                yield Snapshot(InArchive(archive), Loose(db, dead, *marks))
+            else:
+                totalled = InFile(db)
+                yield Snapshot(totalled, Loose(db, dead, totalled.through, file.last_seq(db, "audits")))
+
+
+def _interrupt_after(db: sqlite3.Connection, seconds: float | None) -> None:
+    deadline = time.monotonic() + (seconds or 0)
+    db.set_progress_handler(
+        None if seconds is None else lambda: time.monotonic() > deadline, _STEPS_BETWEEN_CLOCK_CHECKS
+    )
+
+
+def probe(config: Config) -> str:
+    """Say where records will go, or raise LedgerError if they cannot. It makes no file."""
+    path = config.data_dir.absolute() / file.FILE_NAME
+    with closing(Reader(config.data_dir, config.ledger.postgres)) as reader, reader.snapshot(seconds=10):
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+    if not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
+        raise LedgerError(f"Cannot use the ledger {path}: this user cannot write to {nearest}. Check data_dir.")
+    return f"{path}, shipped to PostgreSQL" if config.ledger.postgres else str(path)

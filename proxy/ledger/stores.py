@@ -1,0 +1,133 @@
+"""The two halves of a snapshot. Every billed request is in exactly one of them.
+
+Totalled is what some `totals` table covers, in PostgreSQL or else in the file. Loose is the rest of the file: its
+newest records, and the checkpoints of dead processes.
+"""
+
+import heapq
+import sqlite3
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from proxy.ledger import file
+from proxy.ledger.rows import RECORD_COLUMNS, Row, from_json
+from proxy.ledger.sums import DAY_MS, QUARTER_MS, Selection, began_in
+
+if TYPE_CHECKING:
+    from proxy.ledger.archive import Archive
+
+COLUMNS = ", ".join(RECORD_COLUMNS)
+_PAGE_ROWS = 2000
+_ORIGIN = "(SELECT origin FROM state) AS origin"
+
+
+class Store:
+    """Relations to select from, which have the same columns in every store."""
+
+    records: str
+    audits: str
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        raise NotImplementedError
+
+    def export(self, selection: Selection) -> Iterator[Row]:
+        """The selected records, oldest first, in constant memory."""
+        raise NotImplementedError
+
+    @cached_property
+    def extent(self) -> range:
+        """Every record began at one of these times."""
+        raise NotImplementedError
+
+
+class Totalled(Store):
+    totals: str
+
+    @cached_property
+    def dropped_before_ms(self) -> int:
+        return int(self.rows("SELECT dropped_before_ms FROM state")[0][0])
+
+    @cached_property
+    def extent(self) -> range:
+        first, last = (f"(SELECT {end}(start_ms) FROM totals WHERE width_ms = {QUARTER_MS})" for end in ("min", "max"))
+        since, until = self.rows(f"SELECT {first}, {last}")[0]
+        return range(0) if since is None else range(since // DAY_MS * DAY_MS, until // DAY_MS * DAY_MS + DAY_MS)
+
+
+class InArchive(Totalled):
+    records, audits, totals = "records", "audits", "totals"
+
+    def __init__(self, archive: "Archive") -> None:
+        self._archive = archive
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        return self._archive.rows(sql, parameters)
+
+    def export(self, selection: Selection) -> Iterator[Row]:
+        names, parameters = selection.names()
+        where = f"{began_in(selection.since_ms, selection.until_ms)} AND {names}"
+        return self._archive.stream(f"SELECT {COLUMNS} FROM records WHERE {where} ORDER BY time_ms, id", parameters)
+
+
+class InFile(Totalled):
+    audits = "audits"
+    totals = f"(SELECT *, {_ORIGIN} FROM totals)"
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self.through: int = file.value(db, "SELECT totalled_seq FROM state")
+        self.records = f"(SELECT *, {_ORIGIN} FROM records WHERE +seq <= {self.through})"  # + keeps to the indexes
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        return self._db.execute(sql, parameters).fetchall()
+
+    def export(self, selection: Selection) -> Iterator[Row]:
+        return _pages(self._db, selection, range(self.through + 1), self.extent)
+
+
+class Loose(Store):
+    def __init__(self, db: sqlite3.Connection, dead: Sequence[str], records_after: int, audits_after: int) -> None:
+        self._db = db
+        self._seqs = range(records_after + 1, file.last_seq(db, "records") + 1)
+        owners = ", ".join(f"CAST(x'{owner.encode().hex()}' AS TEXT)" for owner in dead)
+        self.interrupted = f"""(SELECT {from_json("records")}, {_ORIGIN} FROM checkpoints WHERE owner IN ({owners})
+            AND NOT EXISTS (SELECT 1 FROM records WHERE records.id = checkpoints.id))"""
+        newest = f"SELECT {COLUMNS}, {_ORIGIN} FROM records NOT INDEXED WHERE seq > {records_after:d}"
+        self.records = f"({newest} UNION ALL SELECT * FROM {self.interrupted})" if dead else f"({newest})"
+        self.audits = f"(SELECT * FROM audits NOT INDEXED WHERE seq > {audits_after:d})"
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        return self._db.execute(sql, parameters).fetchall()
+
+    @cached_property
+    def extent(self) -> range:
+        first, last = self.rows(f"SELECT min(time_ms), max(time_ms) FROM {self.records}")[0]
+        return range(0) if first is None else range(first, last + 1)
+
+    def export(self, selection: Selection) -> Iterator[Row]:
+        names, parameters = selection.names()
+        where = f"{began_in(selection.since_ms, selection.until_ms)} AND {names}"
+        interrupted = self.rows(f"SELECT {COLUMNS} FROM {self.interrupted} WHERE {where} ORDER BY time_ms", parameters)
+        return by_time(iter(interrupted), _pages(self._db, selection, self._seqs, self.extent))
+
+
+def by_time(*exports: Iterator[Row]) -> Iterator[Row]:
+    return heapq.merge(*exports, key=itemgetter(1))
+
+
+def _pages(db: sqlite3.Connection, selection: Selection, seqs: range, extent: range) -> Iterator[Row]:
+    """Records never change, so a range of `seq` is a snapshot that needs no transaction.
+
+    One held for a whole export would keep the server's write-ahead log growing for as long as the export's reader took.
+    """
+    names, parameters = selection.names()
+    time_ms, seq = max(selection.since_ms, extent.start), 0
+    sql = f"""SELECT {COLUMNS}, seq FROM records INDEXED BY records_by_time
+        WHERE time_ms >= ? AND (time_ms > ? OR seq > ?) AND time_ms < {min(selection.until_ms, extent.stop):d}
+        AND +seq >= {seqs.start} AND +seq < {seqs.stop} AND {names} ORDER BY time_ms, seq LIMIT {_PAGE_ROWS}"""
+    db.rollback()
+    while page := db.execute(sql, (time_ms, time_ms, seq, *parameters)).fetchall():
+        yield from page
+        time_ms, seq = page[-1][1], page[-1][-1]

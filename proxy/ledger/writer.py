@@ -1,0 +1,135 @@
+"""The one thread of a process that writes records.
+
+A batch is tried until it is committed, and batches are committed in order. Each kind of row goes to SQLite as one
+JSON document: `executemany` would give up the GIL and queue for it again at every row.
+"""
+
+import logging
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from proxy.config import Config
+from proxy.ledger import file, owners, upkeep
+from proxy.ledger.backlog import Backlog, Batch
+from proxy.ledger.rows import COLUMNS, from_json, stored_name
+from proxy.usage import Record
+
+log = logging.getLogger(__name__)
+
+COMMIT_SECONDS = 0.025
+UPKEEP_SECONDS = 1.0
+RETRY_SECONDS = 0.2
+COMPLAINT_SECONDS = 10.0
+_LOCK_WAIT_MS = 1000
+
+_INSERT = {
+    table: f"""INSERT INTO {table} ({", ".join(columns)})
+        SELECT {from_json(table)} FROM json_each(?) WHERE TRUE ON CONFLICT DO NOTHING"""
+    for table, columns in COLUMNS.items()
+}
+_CHECKPOINT = "INSERT OR REPLACE INTO checkpoints SELECT ?, json_extract(value, '$[0]'), value FROM json_each(?)"
+_FORGET = "DELETE FROM checkpoints WHERE owner = ? AND id IN (SELECT value FROM json_each(?))"
+
+
+class Writer(threading.Thread):
+    def __init__(self, config: Config, backlog: Backlog, on_recovered: Callable[[list[Record]], None]) -> None:
+        super().__init__(name="ledger-writer", daemon=True)
+        self._data_dir = config.data_dir
+        self._settings = config.ledger
+        self._backlog = backlog
+        self._on_recovered = on_recovered
+        with file.explained(config.data_dir):
+            self._db = file.open_for_writing(config.data_dir)
+            self._db.execute(f"PRAGMA busy_timeout = {_LOCK_WAIT_MS}")
+            self._owner = owners.Owner(config.data_dir)
+            owners.sweep(config.data_dir)
+            self.origin: str = file.value(self._db, "SELECT origin FROM state")
+        self.unshipped = 0
+        self.failing = False
+        self.progress_at = time.monotonic()  # stands still while a slow disk holds the thread
+        self._batch: Batch | None = None
+        self._checkpointed: set[str] = set()
+        self._upkeep_at = 0.0
+        self._complain_at = 0.0
+        self._stopping = threading.Event()
+        self._give_up_at = float("inf")
+
+    def stop(self, seconds: float) -> None:
+        """Commit what is left, trying for this long."""
+        self._give_up_at = time.monotonic() + seconds
+        self._stopping.set()
+        self.join(seconds + 2 * _LOCK_WAIT_MS / 1000)
+
+    def run(self) -> None:
+        while not self._stopping.is_set():
+            began = time.monotonic()
+            if not self._try_step():
+                self._stopping.wait(RETRY_SECONDS)
+            elif not self._backlog.has_full_batch():
+                self._stopping.wait(began + COMMIT_SECONDS - time.monotonic())
+        while (self._batch or not self._backlog.is_empty()) and time.monotonic() < self._give_up_at:
+            if not self._try_step():
+                time.sleep(RETRY_SECONDS)
+        self._db.close()
+        self._owner.release()
+
+    def _try_step(self) -> bool:
+        try:
+            with file.explained(self._data_dir):
+                self._commit()
+                if time.monotonic() >= self._upkeep_at:
+                    self._keep_up()
+        except Exception as error:  # noqa: BLE001 - whatever it is, the thread must live to try again
+            self._complain(error)
+            return False
+        if self.failing:
+            log.warning("the ledger can be written again")
+        self.failing, self.progress_at = False, time.monotonic()
+        return True
+
+    def _complain(self, error: Exception) -> None:
+        if not self.failing or time.monotonic() >= self._complain_at:
+            self._complain_at = time.monotonic() + COMPLAINT_SECONDS
+            waiting, bound = len(self._backlog.records), self._settings.max_backlog
+            log.error("%s %d records wait in memory; at %d, new requests are refused.", error, waiting, bound)
+        self.failing = True
+
+    def _commit(self) -> None:
+        if self._batch is None and self._backlog.is_empty():
+            return
+        batch = self._batch = self._batch or self._backlog.next_batch()
+        self._checkpointed.update(row[0] for row in batch.checkpoints)
+        ended = self._checkpointed.intersection([row[0] for row in batch.records])
+        ended.update(map(stored_name, batch.discarded))
+        with file.transaction(self._db):
+            _run(self._db, _CHECKPOINT, batch.checkpoints, self._owner.name)
+            inserted = _run(self._db, _INSERT["records"], batch.records)
+            _run(self._db, _FORGET, list(ended), self._owner.name)
+            _run(self._db, _INSERT["audits"], batch.audits)
+        if inserted < len(batch.records):
+            log.warning("%d records were in the ledger already", len(batch.records) - inserted)
+        self._checkpointed -= ended
+        self._backlog.committed(batch)
+        self._batch = None
+
+    def _keep_up(self) -> None:
+        shipping = self._settings.postgres is not None
+        if shipping:
+            self.unshipped = max(0, file.last_seq(self._db, "records") - file.shipped_seq(self._db, "records"))
+        recovering = upkeep.recover(self._db, self._data_dir, self._on_recovered)
+        more = recovering or upkeep.total(self._db) or self._drop_old(shipping)
+        self._upkeep_at = 0.0 if more else time.monotonic() + UPKEEP_SECONDS
+
+    def _drop_old(self, shipping: bool) -> bool:
+        if self._settings.retention_days is None:
+            return False
+        cutoff = upkeep.retention_cutoff(time.time_ns() // 10**6, self._settings.retention_days)
+        return upkeep.drop_old(self._db, cutoff, shipping=shipping)
+
+
+def _run(db: sqlite3.Connection, sql: str, rows: list[str] | list[tuple[object, ...]], *before: str) -> int:
+    return db.execute(sql, (*before, msgspec.json.encode(rows).decode())).rowcount if rows else 0
