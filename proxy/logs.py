@@ -1,6 +1,6 @@
 """Logging: one line an event on stderr, as JSON or as text for a terminal.
 
-Nothing that logs ever waits for stderr. Lines go into a bounded queue that one thread writes out; when that is full they
+Nothing that logs ever waits for stderr. Lines go into a bounded queue that one thread writes out; when it is full they
 are dropped and counted. No key and no content is logged, and whatever a client chose is escaped and cut short.
 """
 
@@ -11,6 +11,7 @@ import re
 import select
 import threading
 import time
+import traceback
 from collections import deque
 from functools import lru_cache
 from typing import Any
@@ -22,6 +23,8 @@ from proxy.usage import Record, money
 
 _MOST_QUEUED = 20_000  # lines; about 10 MB
 _LONGEST_VALUE = 256
+_LONGEST_ERROR = 1000
+_MOST_CAUSES = 5
 _GATHER_SECONDS = 0.05
 _FLUSH_SECONDS = 2.0
 _STDERR = 2
@@ -99,9 +102,20 @@ class _Handler(logging.Handler):
         fields = {"time": _timestamp(int(record.created * 1000)), "level": record.levelname.lower()}
         fields |= {"event": record.name, "message": record.getMessage(), **getattr(record, "fields", {})}
         if record.exc_info and record.exc_info[1]:
-            fields["traceback"] = logging.Formatter().formatException(record.exc_info)
+            fields["traceback"] = _traceback(record.exc_info[1])
         if _sink:
             _sink.put(fields)
+
+
+def _traceback(error: BaseException | None) -> str:
+    """An error after its causes. aiohttp's messages are left out, because they quote what it parsed."""
+    parts: list[str] = []
+    while error and len(parts) < _MOST_CAUSES:
+        kind = type(error)
+        said = "" if kind.__module__.startswith("aiohttp") else f": {str(error)[:_LONGEST_ERROR]}"
+        parts.append("".join(traceback.format_tb(error.__traceback__)) + kind.__qualname__ + said)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return "\nwhich led to\n".join(reversed(parts))
 
 
 _sink: Sink | None = None

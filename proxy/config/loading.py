@@ -18,28 +18,13 @@ _EMPTY_TENANTS = "is empty; list a tenant, write `tenants: {}` to refuse everyon
 
 
 def load(path: Path) -> Config:
-    return from_content(read(path), path)
-
-
-def read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(content) > _LARGEST_FILE:
-        raise ConfigError(f"{path}: is over {_LARGEST_FILE >> 20} MiB, which is too large for a config file")
-    return content
-
-
-def from_content(content: bytes, path: Path) -> Config:
-    document, settings = _settings(content, path)
+    document, settings = _settings(path)
     return _validated(settings, path.absolute().parent, str(path), document.problems, document.lines)
 
 
 def load_for_reports(path: Path) -> Config:
     """Only what reading the ledger takes, so that other secrets need not be in the environment."""
-    document, settings = _settings(read(path), path)
+    document, settings = _settings(path)
     unneeded = Config.model_fields.keys() - _FOR_REPORTS
     needed = {key: value for key, value in settings.items() if key not in unneeded} | {"upstreams": []}
     return _validated(needed, path.absolute().parent, str(path), document.problems, document.lines, lambda _: ())
@@ -60,8 +45,19 @@ def for_upstream(url: str) -> Config:
     return config.model_copy(update={"upstreams": [named]})
 
 
-def _settings(content: bytes, path: Path) -> tuple[Document, dict[str, object]]:
-    document = Document(content)
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > _LARGEST_FILE:
+        raise ConfigError(f"{path}: is over {_LARGEST_FILE >> 20} MiB, which is too large for a config file")
+    return content
+
+
+def _settings(path: Path) -> tuple[Document, dict[str, object]]:
+    document = Document(_read(path))
     if not document.is_yaml:
         raise report(str(path), document.problems, document.lines)
     if not isinstance(document.data, dict):

@@ -1,0 +1,105 @@
+"""One client's connection: aiohttp's protocol, with the timeouts that it lacks and errors that quote nobody.
+
+A connection is *busy* from a request's headers to its response's end, *arriving* while it owes us headers, and
+otherwise idle. Nothing here sets a timer: the listener calls `inspect` on all of them in turn.
+"""
+
+import asyncio
+import json
+import logging
+from typing import Any, cast
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.http_exceptions import LineTooLong
+
+log = logging.getLogger(__name__)
+
+LONGEST_HEADER = 32 * 1024  # a gateway's signed token may pass aiohttp's 8 KB
+KEEP_ALIVE_SECONDS = 650  # longer than load balancers keep theirs, so that they close first and nothing races
+
+
+class Connection(web.RequestHandler):
+    __slots__ = ("_peers", "_socket", "_unsent", "_unsent_since", "arriving", "busy", "last", "since")
+
+    def __init__(self, server: web.Server, peers: set["Connection"], loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(
+            server,
+            loop=loop,
+            access_log=cast(logging.Logger, None),
+            auto_decompress=False,
+            keepalive_timeout=KEEP_ALIVE_SECONDS,
+            max_field_size=LONGEST_HEADER,
+            max_line_size=LONGEST_HEADER,
+        )
+        self.busy = False
+        self.arriving = True
+        self.last = False  # close after the response that is under way
+        self.since = self._unsent_since = loop.time()
+        self._peers = peers
+        self._unsent = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)  # aiohttp forgets it while it may still hold unsent bytes
+        self._peers.add(self)
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._peers.discard(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if data and not (self.busy or self.arriving):
+            self.arriving = True
+            self.since = self._loop.time()
+        super().data_received(data)
+
+    async def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> tuple[web.StreamResponse, bool]:
+        if self.last:
+            resp.force_close()
+        try:
+            return await super().finish_response(request, resp, start_time)
+        finally:
+            self.busy = False
+            self.since = self._loop.time()
+            if self.last:  # it may have become so during the write
+                resp.force_close()
+
+    def inspect(self, now: float, patience: float) -> None:
+        """Drops a client that has taken longer than `patience` to send its headers or to read anything."""
+        unsent = self._socket.get_write_buffer_size()
+        if not unsent or unsent != self._unsent:
+            self._unsent, self._unsent_since = unsent, now
+        if now - self._unsent_since > patience or (self.arriving and now - self.since > patience):
+            self.abort()
+
+    def abort(self) -> None:
+        self._socket.abort()
+
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
+    ) -> web.StreamResponse:
+        """aiohttp's own would log the offending bytes, which may be a key or a prompt."""
+        if isinstance(exc, HttpProcessingError) and status < 500:
+            log.debug("%s sent something that is not HTTP (%s)", request.remote, type(exc).__name__)
+            kind, said = "invalid_request_error", "The request is not valid HTTP/1.1, or has too many headers."
+            if isinstance(exc, LineTooLong):
+                status, said = 431, f"The URL or a header is longer than {LONGEST_HEADER} bytes."
+        else:
+            log.error("a request from %s failed", request.remote, exc_info=exc)
+            kind, said = "server_error", "The proxy failed to handle the request."
+        if request.writer.output_size:
+            self.abort()  # the client must be able to tell that the answer is not whole
+            raise ConnectionResetError("the response had begun")
+        error = {"message": said, "type": kind, "param": None, "code": None}
+        response = web.Response(status=status, text=json.dumps({"error": error}), content_type="application/json")
+        response.force_close()
+        return response
+
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        if isinstance(kw.get("exc_info"), HttpProcessingError | web.RequestPayloadError):
+            log.debug("a client sent a malformed body")
+        else:
+            log.error(*args, **kw)
