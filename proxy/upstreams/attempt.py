@@ -4,7 +4,7 @@ import logging
 
 from proxy.config import Config
 from proxy.upstreams import link
-from proxy.upstreams.injection import REJECTIONS, Level, only_our_options, step_down
+from proxy.upstreams.injection import REJECTIONS, Level, only_our_options, rejects_options
 from proxy.upstreams.outbound import Outbound
 from proxy.upstreams.reply import Reply
 from proxy.upstreams.upstream import Upstream
@@ -32,10 +32,9 @@ async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_sp
         except BaseException:
             link.abort(response)
             raise
-        lower = step_down(level, reply.body) if reply.body and reply.status in REJECTIONS else None
-        if lower is None:
+        if not (level and reply.body and rejects_options(reply.status, reply.body)):
             break
-        level = lower
+        level = Level(level - 1)
     if reply.status == 200 and reply.is_stream:
         if upstream.kind == "llama.cpp":  # it closes after every stream, while advertising keep-alive
             link.do_not_reuse(response)
@@ -45,8 +44,13 @@ async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_sp
 
 
 def _learn(upstream: Upstream, outbound: Outbound, first: Level, accepted: Level) -> None:
-    if accepted is first:
-        upstream.injection.accepted(outbound.model, accepted)
-    elif only_our_options(outbound.body(*first.flags)) and upstream.injection.accepted(outbound.model, accepted):
+    injection, model = upstream.injection, outbound.model
+    if accepted is upstream.wanted_level:
+        injection.accepted(model, accepted)
+    elif (
+        accepted < first
+        and only_our_options(outbound.body(*first.flags), first)
+        and injection.accepted(model, accepted)
+    ):
         option = "continuous_usage_stats" if accepted else "stream_options"
         log.warning("upstream %s rejects %s, which will be left out for a while", upstream.name, option)

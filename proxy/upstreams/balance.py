@@ -17,6 +17,11 @@ _MIX = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 
 
+def usable(servers: list[Upstream]) -> list[Upstream]:
+    """The healthy ones; but when all seem down, trying costs less than refusing in error."""
+    return [server for server in servers if server.health.up] or servers
+
+
 def choose(servers: Sequence[Upstream], key: Hashable | None) -> Upstream:
     loads = _loads(servers)
     least = min(loads)

@@ -11,7 +11,7 @@ from proxy.refusal import Refusal
 
 
 class Fault(Enum):
-    UNREACHABLE = auto()  # the request never left
+    UNREACHABLE = auto()  # no connection could be made
     BROKEN = auto()  # the connection ended, or spoke nonsense
     SILENT = auto()  # the server may still be working on the request
     LOCAL = auto()  # this process is at fault, not the server
@@ -32,6 +32,7 @@ class Failure(Exception):
         super().__init__(cause)
         self.fault = fault
         self.cause = cause
+        self.sent = fault is not Fault.UNREACHABLE  # the server may have seen the request
 
     def refusal(self, upstream: str) -> Refusal:
         return Refusal(*_ANSWERS[self.fault], f"The upstream {upstream} {self.cause}.")

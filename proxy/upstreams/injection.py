@@ -53,20 +53,12 @@ class Injection:
         self._lessons.clear()
 
 
-def step_down(level: Level, error: bytes) -> Level | None:
-    """What to ask for next, or None if the error is not about the options."""
-    error = error[:MAX_EXAMINED]
-    if level is Level.NOTHING or not _NAMES_OPTIONS.search(error):
-        return None
-    return Level.USAGE if level is Level.CONTINUOUS and b"continuous_usage" in error else Level.NOTHING
+def rejects_options(status: int, error: bytes) -> bool:
+    return status in REJECTIONS and _NAMES_OPTIONS.search(error, 0, MAX_EXAMINED) is not None
 
 
-def only_our_options(body: Sequence[bytes | memoryview]) -> bool:
+def only_our_options(body: Sequence[bytes | memoryview], level: Level) -> bool:
     if sum(map(len, body)) > MAX_EXAMINED:
         return False
     options = (read_document(b"".join(body)) or {}).get("stream_options")
-    return (
-        isinstance(options, dict)
-        and options.keys() <= {"include_usage", "continuous_usage_stats"}
-        and all(value is True for value in options.values())
-    )
+    return options == dict.fromkeys(("include_usage", "continuous_usage_stats")[:level], True)

@@ -87,7 +87,11 @@ class Link:
         pieces = [self._head(method, target, headers, size), *body]
         response = await self._attempt(self._connections.pooled, method, pieces, size, seconds)
         if response is None:
-            response = await self._attempt(self._connections.fresh, method, pieces, size, seconds)
+            try:
+                response = await self._attempt(self._connections.fresh, method, pieces, size, seconds)
+            except Failure as failure:
+                failure.sent = True  # what looked like a stale connection may have been a crash
+                raise
         assert response is not None, "a fresh connection is never stale"
         return response
 

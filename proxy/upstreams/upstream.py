@@ -1,7 +1,6 @@
 """One inference server: its settings, its load, and what has been learned about it. It survives a reload."""
 
 import asyncio
-import base64
 import hashlib
 import ssl
 from collections.abc import Callable, Mapping
@@ -30,7 +29,7 @@ class Upstream:
         self, settings: config.Upstream, whole: config.Config, route: link.Link, changed: Callable[[], None]
     ) -> None:
         self.name = settings.name
-        self.url = public_url(settings)
+        self.url = settings.url
         self.seed = int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=8).digest())
         self.kind = UNKNOWN
         self.catalog: Catalog | None = None
@@ -111,21 +110,8 @@ class Upstream:
             raise silent(seconds) from None
 
 
-def public_url(settings: config.Upstream) -> str:
-    return str(URL(settings.url).with_user(None)).rstrip("/")
-
-
 def link_to(settings: config.Upstream, whole: config.Config, connections: link.Connections) -> link.Link:
-    url = URL(settings.url)
-    return link.Link(connections, url, _authorization(settings, url), _trust(settings), whole.timeouts.connect)
-
-
-def _authorization(settings: config.Upstream, url: URL) -> str | None:
-    if settings.api_key:
-        return f"Bearer {settings.api_key.strip()}"
-    if url.user or url.password:
-        return "Basic " + base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
-    return None
+    return link.Link(connections, URL(settings.url), settings.api_key, _trust(settings), whole.timeouts.connect)
 
 
 def _trust(settings: config.Upstream) -> ssl.SSLContext | None:
