@@ -104,6 +104,7 @@ class Record(Struct, kw_only=True, gc=False):
     cost_picos: int = 0
     ttft_ms: int | None = None
     duration_ms: int = 0
+    tally: str = ""  # the running total in the limiter that this record was added to
 
 
 class Audit(Struct, kw_only=True, gc=False):
@@ -122,6 +123,7 @@ class Spending(Struct, frozen=True, kw_only=True):
     """What one ledger file (`origin`) has billed to one key and model of a tenant over some period."""
 
     origin: str
+    tally: str = ""
     key_id: str
     model: str
     prompt_tokens: int

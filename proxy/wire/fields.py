@@ -40,7 +40,7 @@ class Fields:
             raise bad_request(f"{subject} is ambiguous: it has a duplicate key.")
         self._miscased = miscased(self._members)
 
-    def raw(self, key: str) -> memoryview | None:
+    def raw(self, key: str) -> Piece | None:
         if key in self._miscased:
             raise ambiguous_case(self._path + key)
         value = self._members.get(key)

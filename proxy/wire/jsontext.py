@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 Piece: TypeAlias = bytes | memoryview
-Members: TypeAlias = dict[str, memoryview]
+Members: TypeAlias = dict[str, Piece]
 
 BOM = b"\xef\xbb\xbf"
 MAX_COUNT = 2**40  # no request has more tokens; a larger claim would only overflow the sums
