@@ -56,7 +56,7 @@ programs: dev
 
 live-parts: dev
 	@$(BIN)/python -m tests.support.install live
-	$(BIN)/python -m tests.live.parts
+	$(BIN)/python -m tests.live.provision
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error tallygate needs Python 3.11 or newer. Install it, or name it: make PYTHON=/path/to/python))
