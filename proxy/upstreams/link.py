@@ -61,7 +61,7 @@ class Connections:
 
 class Link:
     def __init__(
-        self, connections: Connections, url: URL, authorization: str | None, tls: ssl.SSLContext | None, connect: float
+        self, connections: Connections, url: URL, api_key: str | None, tls: ssl.SSLContext | None, connect: float
     ) -> None:
         self._connections = connections
         self._origin = url.origin()
@@ -69,10 +69,10 @@ class Link:
         self._tls = tls
         self._connect_seconds = connect
         self._timeout = aiohttp.ClientTimeout(total=None, connect=connect)
-        self._dropped = _OURS | _CREDENTIALS if authorization else _OURS
+        self._dropped = _OURS | _CREDENTIALS if api_key else _OURS
         self._own_headers = [f"Host: {url.host_port_subcomponent}", "Accept-Encoding: identity"]
-        if authorization:
-            self._own_headers.append(f"Authorization: {authorization}")
+        if api_key:
+            self._own_headers.append(f"Authorization: Bearer {api_key}")
 
     @cached_property
     def _address(self) -> aiohttp.ClientRequest:
@@ -174,7 +174,7 @@ class Link:
 
 async def _upload(writer: StreamWriter, protocol: ResponseHandler, pieces: Pieces) -> None:
     try:
-        for piece in map(memoryview, pieces):
+        for piece in pieces:
             for start in range(0, len(piece), WRITE_SLICE):
                 await writer.write(bytes(piece[start : start + WRITE_SLICE]))
                 await asyncio.sleep(0)  # a fast reader never makes the write wait

@@ -18,7 +18,7 @@ from proxy.upstreams.probe import probe
 from proxy.upstreams.reply import Reply
 from proxy.upstreams.routes import Routes
 from proxy.upstreams.slots import Slots
-from proxy.upstreams.upstream import Upstream, link_to, public_url
+from proxy.upstreams.upstream import Upstream, link_to
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Pool:
         self.config = config
         self.upstreams = []
         for settings, link in zip(config.upstreams, links, strict=True):
-            if upstream := known.get((settings.name, public_url(settings))):
+            if upstream := known.get((settings.name, settings.url)):
                 upstream.configure(settings, config, link)
             self.upstreams.append(upstream or Upstream(settings, config, link, self.slots.reconsider))
         self._reroute()
