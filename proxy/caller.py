@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from proxy.config import Limits
+from proxy.refusal import Refusal
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,4 +22,10 @@ class Caller:
     admin: bool = False
 
     def may_use(self, model: str) -> bool:
-        return self.models is None or model in self.models
+        """Ollama answers to a name with and without :latest, so the two are one model."""
+        name = model.removesuffix(":latest")
+        return self.models is None or name in self.models or f"{name}:latest" in self.models
+
+    def require(self, model: str) -> None:
+        if not self.may_use(model):
+            raise Refusal(403, "model_not_found", f"This key has no access to the model {model!r}.", param="model")

@@ -1,0 +1,226 @@
+"""One request's account, from its reservation to its record.
+
+It is settled exactly once. Whatever settling has to wait for runs in a task of the books', so that a client who
+leaves cannot cancel it.
+"""
+
+import asyncio
+import logging
+import random
+from typing import TYPE_CHECKING
+
+from proxy import logs
+from proxy.accounting.gate import Gate
+from proxy.accounting.recounts import Recounts
+from proxy.accounting.ticket import Ticket
+from proxy.counting.judge import MOST_BYTES_A_TOKEN, NOTHING, Bill, Case
+from proxy.evidence import Evidence, Finish
+from proxy.limits import Ask, Hold
+from proxy.upstreams import Outbound
+from proxy.usage import Counts, Outcome, Record, Source
+from proxy.wire.call import Call
+from proxy.wire.stream import Stream
+
+if TYPE_CHECKING:
+    from proxy.accounting.books import Books
+
+log = logging.getLogger(__name__)
+
+CLIENT_CLOSED_STATUS = 499  # nginx's, for a client that left before it was answered
+USUAL_BYTES_A_TOKEN = 4
+
+
+class Account:
+    hold: Hold
+    outbound: Outbound
+
+    def __init__(self, books: "Books", ticket: Ticket, call: Call, model: str) -> None:
+        self.ticket = ticket
+        self.call = call
+        self.model = model
+        self.status = CLIENT_CLOSED_STATUS
+        self.ttft_ms: int | None = None
+        self.answer: Evidence | None = None  # of an answer that was read whole
+        self._stream: Stream | None = None
+        self._books = books
+        self._services = services = books.services
+        self._settings = services.config.model(model)  # so the price in force at the start is the one charged
+        self._recounts = Recounts(services, ticket, model, call.prompt)
+        self._settlement: Bill | asyncio.Task[Bill] | None = None
+        self._checkpointed_size: int | None = None
+        self._counting_prompt = False
+
+    async def reserve(self) -> None:
+        ticket, call, services = self.ticket, self.call, self._services
+        likely, at_most = services.counter.guess(self.model, call.prompt)
+        ask = Ask(
+            id=ticket.id,
+            time_ms=ticket.time_ms,
+            caller=ticket.caller,
+            model=self.model,
+            tariff=self._settings.tariff,
+            prompt_likely=likely,
+            prompt_at_most=at_most,
+            count_prompt=self._recounts.prompt_total,
+            stream=call.stream,
+            choices=call.choices,
+            cap=call.cap,
+            context_window=self._settings.context_window or services.pool.context_window(self.model),
+            audio_ms=self._recording_ms(),
+        )
+        self.hold = await services.limiter.reserve(ask)
+
+    def follow(self, stream: Stream) -> Gate:
+        self._stream = stream
+        self._recounts.upstream = self.outbound.upstream
+        return Gate(stream, self.hold, max(self.call.choices, 1), self._cap(), self._recounts.texts)
+
+    async def settle(self, outcome: Outcome) -> Bill:
+        """Returns once the limiter and the ledger have the record, so the client's next request finds it charged."""
+        settlement = self._settlement or self._begin_settling(outcome)
+        bill = settlement if isinstance(settlement, Bill) else await asyncio.shield(settlement)
+        evidence = self._stream.seen if self._stream else self.answer
+        if evidence and evidence.stored_id and self.outbound.upstream:
+            await self._services.stored.claim(self.ticket.caller, evidence.stored_id, self.outbound.upstream.name)
+        return bill
+
+    def close(self, outcome: Outcome) -> None:
+        """The handler is leaving. If nothing has settled the account yet, this does."""
+        if self._settlement is not None:
+            return
+        if self.outbound.upstream is not None:
+            self._begin_settling(outcome)
+            return
+        self._books.open_accounts.discard(self)
+        self.hold.cancel()
+        if self._checkpointed_size is not None:
+            self._services.ledger.discard(self.ticket.id)
+
+    def checkpoint(self) -> None:
+        """Tell the limiter and the ledger what has been used so far, in case this process dies."""
+        size = self._stream.size if self._stream else 0
+        if self.outbound.upstream is None or size == self._checkpointed_size:
+            return
+        case = self._case(whole=False)
+        if self._checkpointed_size is not None and case.doubts_prompt():
+            self._count_prompt_soon()
+        self._checkpointed_size = size
+        bill = self._rough_bill(case)
+        self.hold.progress(bill.usage.completion_tokens)
+        self._services.ledger.checkpoint(self._record(case, bill, Outcome.INTERRUPTED))
+
+    def _count_prompt_soon(self) -> None:
+        if not self._counting_prompt and self._services.counter.has_tokenizer(self.model):
+            self._counting_prompt = True
+            self._books.run_if_idle(self._recounts.prompt)
+
+    def _begin_settling(self, outcome: Outcome) -> Bill | asyncio.Task[Bill]:
+        self._recounts.upstream = self.outbound.upstream
+        case = self._case(whole=outcome is Outcome.COMPLETED)
+        if case.whole and self._stopped_at_our_cap(case.evidence):
+            outcome = Outcome.QUOTA_CUT
+        if self.status >= 300 and self.status != CLIENT_CLOSED_STATUS:
+            self._settlement = self._enter(case, NOTHING, Outcome.UPSTREAM_ERROR)
+        elif outcome is Outcome.UPSTREAM_ERROR and not case.evidence.size:
+            self._settlement = self._enter(case, NOTHING, outcome)
+        elif case.doubts_prompt() or case.doubts_completion():
+            self._settlement = self._books.run(self._recount_and_enter(case, outcome))
+        else:
+            self._settlement = self._enter(case, case.bill(), outcome)
+        return self._settlement
+
+    async def _recount_and_enter(self, case: Case, outcome: Outcome) -> Bill:
+        try:
+            bill = await self._recounts.bill(case)
+        except Exception:
+            log.exception("could not recount request %s; billing it by estimate", self.ticket.id)
+            bill = self._rough_bill(case)
+        return self._enter(case, bill, outcome)
+
+    def _enter(self, case: Case, bill: Bill, outcome: Outcome) -> Bill:
+        services, ticket = self._services, self.ticket
+        record = self._record(case, bill, outcome)
+        self._books.open_accounts.discard(self)
+        self.hold.settle(record)
+        services.ledger.write(record)
+        model_label = self._books.model_label(self.model, served=bill is not NOTHING)
+        services.metrics.settled(record, services.metrics.tenant_label(ticket.caller), model_label)
+        if bill.odd:
+            services.metrics.odd(record.upstream, model_label)
+        logs.request_line(record, ticket.request_id, ticket.traceparent)
+        if case.whole and bill.reason is None and random.random() < services.config.ledger.audit_sample:
+            self._books.run_if_idle(lambda: self._audit(case, record.upstream, model_label))
+        return bill
+
+    async def _audit(self, case: Case, upstream: str, model_label: str) -> None:
+        if audit := await self._recounts.audit(case, upstream):
+            self._services.metrics.drift(audit, model_label)
+            self._services.ledger.audit(audit)
+
+    def _case(self, whole: bool) -> Case:
+        evidence = self._stream.evidence() if self._stream else self.answer or Evidence()
+        return Case(evidence, self.call.prompt, self.call.choices, self._cap(), whole)
+
+    def _cap(self) -> int | None:
+        own, ours = self.call.cap, self.hold.cap
+        return min(own, ours) if own and ours else own or ours
+
+    def _stopped_at_our_cap(self, evidence: Evidence) -> bool:
+        if self.hold.cap is None or self._cap() == self.call.cap:
+            return False
+        return any(choice.finish is Finish.LENGTH for choice in evidence.choices.values())
+
+    def _rough_bill(self, case: Case) -> Bill:
+        """The bill from what is at hand, without tokenizing."""
+        prompt = output = None
+        if case.doubts_prompt():
+            likely, _ = self._services.counter.guess(self.model, self.call.prompt)
+            prompt = self._recounts.known_prompt or Counts([likely], Source.ESTIMATE)
+        if (
+            case.evidence.report.completion_tokens is None
+            or case.evidence.stale
+            or not case.evidence.report.prompt_tokens
+        ):
+            each: list[int] = []
+            for choice in case.evidence.choices.values():
+                a_token_a_chunk = choice.size <= choice.chunks * (MOST_BYTES_A_TOKEN + 1)
+                each += (0, choice.chunks if a_token_a_chunk else choice.size // USUAL_BYTES_A_TOKEN)
+            output = case.output(Counts(each, Source.ESTIMATE))
+        return case.bill(prompt, output)
+
+    def _recording_ms(self) -> int:
+        """The length of the sound in a request that is about nothing else."""
+        prompt = self.call.prompt
+        if prompt.messages is not None or not prompt.media:
+            return 0
+        return sum(self._services.counter.audio_ms(media) for media in prompt.media if media.kind == "audio")
+
+    def _record(self, case: Case, bill: Bill, outcome: Outcome) -> Record:
+        ticket, usage, report = self.ticket, bill.usage, case.evidence.report
+        audio_ms = 0 if bill is NOTHING else report.audio_ms or self._recording_ms()
+        return Record(
+            id=ticket.id,
+            time_ms=ticket.time_ms,
+            tenant=ticket.caller.tenant,
+            key_id=ticket.caller.key_id,
+            model=self.model,
+            upstream=self.outbound.upstream.name if self.outbound.upstream else "",
+            endpoint=ticket.endpoint,
+            stream=self.call.stream or self._stream is not None,
+            status=self.status,
+            outcome=outcome,
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            cached_tokens=usage.cached_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            audio_ms=audio_ms,
+            prompt_source=bill.prompt_source,
+            completion_source=bill.completion_source,
+            reported_prompt_tokens=report.prompt_tokens,
+            reported_completion_tokens=report.completion_tokens,
+            reason=bill.reason,
+            cost_picos=self._settings.tariff.cost(usage, audio_ms),
+            ttft_ms=self.ttft_ms,
+            duration_ms=ticket.elapsed_ms(),
+            tally=self.hold.tally,
+        )

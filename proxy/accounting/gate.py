@@ -1,0 +1,70 @@
+"""Keeps a stream's output within its hold.
+
+Far from a quota's end, bytes stand in for tokens: a token is at least one byte, however many a chunk carries. Near
+the end, the text that is new since the last count is tokenized. A chunk that does not fit is never passed on.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from proxy.limits import Hold
+from proxy.usage import Counts, Source
+from proxy.wire.stream import Stream
+
+
+class Gate:
+    def __init__(
+        self,
+        stream: Stream,
+        hold: Hold,
+        choices: int,
+        cap: int | None,
+        count: Callable[[Sequence[str]], Awaitable[Counts]],
+    ) -> None:
+        self._stream = stream
+        self._hold = hold
+        self._choices = choices
+        self._cap = cap
+        self._count = count
+        self._counted_tokens = 0
+        self._counted_size = 0
+        self._counted_parts: dict[tuple[int, bool], int] = {}
+        self._allow(0, 0)
+
+    async def make_room(self) -> bool:
+        """Whether the output that the stream is waiting with may be passed on."""
+        hold = self._hold
+        size = self._stream.size + len(self._stream.waiting)
+        tokens = self._counted_tokens + size - self._counted_size
+        if hold.tight or not await hold.extend(tokens + self._choices):
+            tokens = await self._count_exactly()
+            needed = self._with_end_tokens(tokens)
+            if needed > hold.allowance and not await hold.extend(needed):
+                return False
+        self._allow(size, tokens)
+        return True
+
+    def _allow(self, size: int, tokens: int) -> None:
+        self._stream.size_allowed = size + max(0, self._hold.allowance - tokens - self._choices)
+
+    def _with_end_tokens(self, tokens: int) -> int:
+        most = (self._cap or 0) * self._choices
+        return min(tokens + self._choices, most) if tokens <= most else tokens + self._choices
+
+    async def _count_exactly(self) -> int:
+        evidence = self._stream.evidence()
+        texts = []
+        for index, choice in evidence.choices.items():
+            for is_reasoning, part in ((False, choice.text), (True, choice.reasoning)):
+                if new := part[self._counted_parts.get((index, is_reasoning), 0) :]:
+                    texts.append(new.decode(errors="replace"))
+                    self._counted_parts[index, is_reasoning] = len(part)
+        counts = await self._count([*texts, self._stream.waiting.decode(errors="replace")])
+        *passed_on, waiting = counts.each
+        self._counted_size = self._stream.size
+        self._counted_tokens += sum(passed_on)
+        if counts.source is Source.ESTIMATE:
+            self._counted_tokens = max(self._counted_tokens, evidence.chunks)
+        running = evidence.report.completion_tokens or 0
+        if running <= self._counted_size:  # the server's own count sees tokens that we cannot
+            self._counted_tokens = max(self._counted_tokens, running)
+        return self._counted_tokens + max(waiting, 1)

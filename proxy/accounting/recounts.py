@@ -1,0 +1,74 @@
+"""Our own counts for one request, each made at most once and only when wanted."""
+
+from collections.abc import Sequence
+
+from proxy.accounting.ticket import Ticket
+from proxy.counting.judge import Bill, Case, Output
+from proxy.evidence import Finish
+from proxy.prompt import Prompt, ServerTokenizer
+from proxy.services import Services
+from proxy.upstreams import Upstream
+from proxy.upstreams.tokenize import tokenizer_of
+from proxy.usage import Audit, Counts, Source
+
+
+class Recounts:
+    def __init__(self, services: Services, ticket: Ticket, model: str, prompt: Prompt) -> None:
+        self._services = services
+        self._ticket = ticket
+        self._model = model
+        self._prompt = prompt
+        self.upstream: Upstream | None = None
+        self.known_prompt: Counts | None = None
+
+    async def prompt(self) -> Counts:
+        if self.known_prompt is None or self.known_prompt.source is Source.ESTIMATE:
+            self.known_prompt = await self._services.counter.prompt(self._model, self._prompt, self._server())
+        return self.known_prompt
+
+    async def prompt_total(self) -> int:
+        return (await self.prompt()).total
+
+    async def texts(self, texts: Sequence[str]) -> Counts:
+        return await self._services.counter.texts(self._model, texts, self._server())
+
+    async def output(self, case: Case) -> Output:
+        if not case.evidence.size:
+            return Output([0] * len(case.evidence.choices), 0, Source.TOKENIZER)
+        return case.output(await self.texts(case.texts()))
+
+    async def bill(self, case: Case) -> Bill:
+        prompt = None
+        if case.doubts_prompt():
+            prompt = self._by_the_second(case.evidence.report.audio_ms) or await self.prompt()
+        return case.bill(prompt, await self.output(case) if case.doubts_completion() else None)
+
+    async def audit(self, case: Case, upstream: str) -> Audit | None:
+        """A believed report beside the recount, in those parts that a recount can be expected to match."""
+        report = case.evidence.report
+        prompts = completions = (0, 0)
+        if (counts := await self.prompt()).source is Source.TOKENIZER:
+            prompts = (report.prompt_tokens or 0, counts.total)
+        all_visible = all(choice.finish in (Finish.STOP, Finish.LENGTH) for choice in case.evidence.choices.values())
+        if case.evidence.size and all_visible and (output := await self.output(case)).source is Source.TOKENIZER:
+            hidden_reasoning = max(0, report.reasoning_tokens - output.reasoning)
+            completions = (report.completion_tokens or 0, case.recounted(output) + hidden_reasoning)
+        if not any(prompts + completions):
+            return None
+        return Audit(
+            time_ms=self._ticket.time_ms,
+            upstream=upstream,
+            model=self._model,
+            reported_prompt_tokens=prompts[0],
+            recounted_prompt_tokens=prompts[1],
+            reported_completion_tokens=completions[0],
+            recounted_completion_tokens=completions[1],
+        )
+
+    def _by_the_second(self, audio_ms: int) -> Counts | None:
+        rate = self._services.config.model(self._model).audio_tokens_per_second
+        return Counts([-(-audio_ms * rate // 1000)], Source.ESTIMATE) if audio_ms else None
+
+    def _server(self) -> ServerTokenizer | None:
+        upstream = self.upstream or self._services.pool.serving(self._model)
+        return tokenizer_of(upstream, self._model, self._ticket.credentials)

@@ -1,0 +1,25 @@
+"""What is known of a request from its headers alone."""
+
+import random
+import time
+from collections.abc import Mapping
+
+from proxy.caller import Caller
+
+
+class Ticket:
+    __slots__ = ("caller", "credentials", "endpoint", "id", "request_id", "started", "time_ms", "traceparent")
+
+    def __init__(self, caller: Caller, endpoint: str, headers: Mapping[str, str], credentials: Mapping[str, str]):
+        self.caller = caller
+        self.endpoint = endpoint
+        self.credentials = credentials  # for the upstream's tokenize routes; empty unless they pass through
+        self.request_id = headers.get("X-Request-Id")
+        self.traceparent = headers.get("traceparent")
+        self.started = time.monotonic()
+        self.time_ms = time.time_ns() // 1_000_000
+        # Ordered by time, so that the ledger's index grows at one end.
+        self.id = f"{self.time_ms:012x}{random.getrandbits(80):020x}"
+
+    def elapsed_ms(self) -> int:
+        return round((time.monotonic() - self.started) * 1000)

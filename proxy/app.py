@@ -1,0 +1,94 @@
+"""Wiring, and the order in which the parts start and stop."""
+
+from contextlib import AsyncExitStack
+
+from proxy.accounting import Books
+from proxy.caller import Caller
+from proxy.config import Config
+from proxy.counting import Counter
+from proxy.gateway import Gateway
+from proxy.ledger import Ledger
+from proxy.limits import Limiter
+from proxy.metrics import Metrics, State, UpstreamState
+from proxy.services import Services
+from proxy.stored import StoredResponses
+from proxy.tenants import Tenants
+from proxy.upstreams import Pool
+
+
+class App:
+    def __init__(self, config: Config) -> None:
+        self.pool = Pool(config)
+        self.counter = Counter(config)
+        self.ledger = Ledger(config)
+        self.limiter = Limiter(config, self.ledger)
+        self.metrics = Metrics(config)
+        self._services = Services(
+            config=config,
+            tenants=Tenants(config),
+            pool=self.pool,
+            counter=self.counter,
+            limiter=self.limiter,
+            ledger=self.ledger,
+            metrics=self.metrics,
+            stored=StoredResponses(config, self.limiter.redis),
+        )
+        self._books = Books(self._services)
+        gateway = Gateway(self._books)
+        self.handle = gateway.handle
+        self.drain = gateway.drain
+        self._started = AsyncExitStack()
+
+        self.metrics.watch(self._state)
+        self.ledger.on_recovered = self.metrics.recovered
+        self.limiter.observers.on_observed = self._on_observed
+        self.limiter.observers.on_headroom = self._on_headroom
+
+    @property
+    def config(self) -> Config:
+        return self._services.config
+
+    async def start(self) -> None:
+        """If a part cannot start, those before it are closed again."""
+        async with AsyncExitStack() as started:
+            # They close in reverse: settlements need the tokenizers and the pool, then the limiter, then the ledger.
+            for part in (self.metrics, self.ledger, self.limiter, self._services.stored, self.counter, self.pool):
+                await part.start()
+                started.push_async_callback(part.close)
+            self._books.start()
+            started.push_async_callback(self._books.close)
+            self._started = started.pop_all()
+
+    async def reconfigure(self, config: Config) -> None:
+        """Open requests keep their terms. If this raises, the old config is still in force."""
+        tenants = Tenants(config)
+        await self.counter.reconfigure(config)
+        try:
+            self.pool.reconfigure(config)
+        except Exception:
+            await self.counter.reconfigure(self.config)
+            raise
+        self.limiter.reconfigure(config)
+        self.metrics.reconfigure(config)
+        self._services.config, self._services.tenants = config, tenants
+
+    async def close(self) -> None:
+        await self.drain(0)
+        await self._started.aclose()
+
+    def _state(self) -> State:
+        return State(
+            upstreams=[
+                UpstreamState(each.name, each.healthy, each.in_flight, each.queued) for each in self.pool.upstreams
+            ],
+            redis_up=self.limiter.redis_up,
+            ledger_backlog=self.ledger.backlog,
+            ledger_unshipped=self.ledger.unshipped,
+            ledger_failing=self.ledger.failing,
+        )
+
+    def _on_observed(self, caller: Caller, limit_name: str) -> None:
+        self.metrics.observed(self.metrics.tenant_label(caller), limit_name)
+
+    def _on_headroom(self, caller: Caller, scope: str, limit_name: str, limit: float, remaining: float) -> None:
+        self.metrics.headroom(self.metrics.tenant_label(caller), scope, limit_name, limit, remaining)

@@ -1,0 +1,18 @@
+"""The routes that are not metered. wire/routes.py refers to them by name."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from aiohttp import web
+
+from proxy.caller import Caller
+from proxy.endpoints import models
+from proxy.services import Services
+
+Endpoint: TypeAlias = Callable[[web.BaseRequest, Caller, Services], Awaitable[web.StreamResponse]]
+
+BY_NAME: dict[str, Endpoint] = {
+    "models": models.models,
+    "model": models.model,
+    "tags": models.tags,
+}

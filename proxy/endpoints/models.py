@@ -1,0 +1,38 @@
+"""The fleet's models, less those that the caller may not use."""
+
+from aiohttp import web
+
+from proxy.caller import Caller
+from proxy.refusal import Refusal
+from proxy.relay.headers import credentials
+from proxy.services import Services
+from proxy.upstreams import ListingError
+from proxy.wire import jsontext
+
+
+async def models(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    return await _listing("/v1/models", request, caller, services)
+
+
+async def tags(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    return await _listing("/api/tags", request, caller, services)
+
+
+async def model(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    """Answered from the list, so that the rest of the path never reaches an upstream."""
+    name = request.path.removeprefix("/v1/models/")
+    listing = await models(request, caller, services)
+    if listing.status != 200 or not isinstance(listing.body, bytes):
+        return listing
+    for entry in jsontext.as_list(jsontext.load_object(listing.body).get("data")):
+        if jsontext.as_object(entry).get("id") in (name, f"{name}:latest"):
+            return web.Response(body=jsontext.dumps(entry), content_type="application/json")
+    raise Refusal(404, "model_not_found", f"The model {name[:200]!r} does not exist.", param="model")
+
+
+async def _listing(path: str, request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    try:
+        body = await services.pool.listing(path, credentials(request, caller, services), caller.may_use)
+    except ListingError as error:
+        return web.Response(status=error.status, body=error.body, headers={"Content-Type": error.content_type})
+    return web.Response(body=body, content_type="application/json")

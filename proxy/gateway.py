@@ -1,0 +1,131 @@
+"""The front door: finds a request's route and its caller, and words every refusal in that route's dialect."""
+
+import asyncio
+import logging
+import time
+
+from aiohttp import web
+
+from proxy import logs
+from proxy.accounting import Books, Ticket
+from proxy.caller import Caller
+from proxy.endpoints import BY_NAME
+from proxy.handler import meter
+from proxy.metrics import OTHER
+from proxy.refusal import Refusal
+from proxy.relay import headers
+from proxy.relay.forward import forward
+from proxy.wire import routes
+from proxy.wire.dialects import OPENAI, Dialect
+from proxy.wire.routes import Free, Metered
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._services = books.services
+        self._open: dict[int, web.BaseRequest] = {}
+        self._idle = asyncio.Event()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._open[id(request)] = request
+        try:
+            response = await self._answer(request)
+            if not response.prepared:
+                headers.allow_browsers(request, response.headers, self._services.config)
+                await response.prepare(request)
+                await response.write_eof()  # here, so that draining waits for it
+            return response
+        except ConnectionError:
+            log.debug("a client left before its answer was written")
+            return web.Response(status=499)  # never sent
+        finally:
+            del self._open[id(request)]
+            if not self._open:
+                self._idle.set()
+
+    async def drain(self, seconds: float) -> None:
+        """Waits for the open requests, and at the deadline ends the rest."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._until_idle()
+        except TimeoutError:
+            log.warning("ending %d requests that are still open", len(self._open))
+            self._books.stopping = True
+            for request in list(self._open.values()):
+                if request.transport:
+                    request.transport.abort()  # which cancels its handler
+            await self._until_idle()
+
+    async def _until_idle(self) -> None:
+        while self._open:
+            self._idle.clear()
+            await self._idle.wait()
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        services, path = self._services, request.path
+        route = routes.find(request.method, path)
+        dialect = route.dialect if route else OPENAI
+        caller = None
+        try:
+            if request.method == "OPTIONS" and services.config.cors_origins:
+                return web.Response(status=204)
+            if route is None and f"{request.method} {path}" not in services.config.passthrough:
+                raise _no_such_route(request.method, path)
+            caller = services.tenants.identify(request.headers, request.remote)
+            if isinstance(route, Metered):
+                ticket = Ticket(caller, path, request.headers, headers.credentials(request, caller, services))
+                return await meter(request, route, ticket, self._books)
+            return await self._free(request, route, caller, dialect)
+        except Refusal as refusal:
+            return await self._refuse(request, refusal, caller, dialect)
+        except ConnectionError:
+            raise
+        except Exception:
+            log.exception("could not answer %s %r", request.method, path[:200])
+            if request.writer.output_size:
+                raise  # part of an answer has gone out, and aiohttp closes the connection
+            return await self._refuse(request, Refusal(500, "internal_error", "The proxy failed."), None, dialect)
+
+    async def _free(
+        self, request: web.BaseRequest, route: Free | None, caller: Caller, dialect: Dialect
+    ) -> web.StreamResponse:
+        services = self._services
+        if route:
+            response = await BY_NAME[route.endpoint](request, caller, services)
+        else:
+            response = await forward(request, caller, services, path=request.path)
+        if not response.prepared:
+            response.headers.update(dialect.limit_headers(await services.limiter.standing(caller, ""), time.time()))
+        return response
+
+    async def _refuse(
+        self, request: web.BaseRequest, refusal: Refusal, caller: Caller | None, dialect: Dialect
+    ) -> web.Response:
+        services = self._services
+        if headers.ID_HEADER not in refusal.headers:  # else its record tells of it
+            services.metrics.refused(
+                services.metrics.tenant_label(caller) if caller else OTHER, refusal.code, refusal.limit
+            )
+            logs.refusal_line(refusal, request.method, request.path, caller.tenant if caller else None, None)
+        if caller and refusal.standing is None:
+            refusal.standing = await services.limiter.standing(caller, "")
+        response = web.Response(
+            status=refusal.status,
+            body=dialect.error_body(refusal),
+            content_type="application/json",
+            headers=dialect.refusal_headers(refusal, time.time()),
+        )
+        if refusal.status in (408, 413):
+            response.force_close()  # the rest of the body is not wanted
+        return response
+
+
+def _no_such_route(method: str, path: str) -> Refusal:
+    if methods := routes.methods_of(path):
+        hint = " Browsers need the proxy's cors_origins setting." if method == "OPTIONS" else ""
+        message = f"{path} takes {' or '.join(methods)}, not {method}.{hint}"
+        return Refusal(405, "method_not_allowed", message, headers={"Allow": ", ".join(methods)})
+    return Refusal(404, "unknown_route", f"The proxy does not serve {method} {path[:200]!r}.")

@@ -1,0 +1,68 @@
+"""Relaying a request that is not metered."""
+
+import logging
+import time
+
+from aiohttp import web
+
+from proxy.caller import Caller
+from proxy.relay import headers
+from proxy.relay.incoming import read_body
+from proxy.relay.outlet import Outlet
+from proxy.relay.pump import BrokeOff, Pump
+from proxy.relay.whole import read_whole
+from proxy.services import Services
+from proxy.upstreams import Outbound, Reply
+from proxy.wire.dialects import OPENAI
+
+log = logging.getLogger(__name__)
+
+
+async def forward(
+    request: web.BaseRequest,
+    caller: Caller,
+    services: Services,
+    *,
+    path: str,
+    model: str | None = None,
+    body: bytes | None = None,
+    pinned: str | None = None,
+) -> web.StreamResponse:
+    """`body` is the request's, if it has been read already. With no `model`, any upstream will do."""
+    config = services.config
+    pieces = [await read_body(request, config) if body is None else body]
+    outbound = Outbound(
+        method=request.method,
+        target=headers.target(request, path),
+        headers=headers.for_upstream(request, headers.credentials(request, caller, services), config),
+        model=model,
+        tenant=caller.tenant,
+        body=lambda inject_usage, continuous_usage: pieces,
+        pinned=pinned,
+    )
+    reply = await services.pool.send(outbound)
+    try:
+        passed = headers.for_client(reply.headers)
+        if not reply.is_stream or reply.body is not None:
+            answer = await read_whole(reply, config)
+            return web.Response(status=reply.status, reason=reply.reason, headers=passed, body=answer)
+        passed.update(OPENAI.limit_headers(await services.limiter.standing(caller, model or ""), time.time()))
+        outlet = Outlet(request, reply, passed, config)
+        await _stream(reply, outlet, config.timeouts.idle)
+        return outlet.response
+    finally:
+        reply.abort()
+
+
+async def _stream(reply: Reply, outlet: Outlet, idle_seconds: float) -> None:
+    await outlet.open()
+    pump = Pump(reply.response, idle_seconds)
+    try:
+        while not await pump.run(outlet.send):
+            await outlet.catch_up()
+    except BrokeOff as error:
+        log.warning("upstream %s %s", reply.upstream.name, error)
+        outlet.break_off()
+    else:
+        reply.release()
+        await outlet.end()

@@ -1,0 +1,45 @@
+"""The client's end of a streamed answer. Writing never waits, so it can be done from a protocol's callback."""
+
+import asyncio
+
+from aiohttp import HttpVersion11, web
+from multidict import CIMultiDict
+
+from proxy.config import Config
+from proxy.relay.headers import allow_browsers
+from proxy.upstreams import Reply
+
+
+class Outlet:
+    def __init__(self, request: web.BaseRequest, reply: Reply, headers: CIMultiDict[str], config: Config) -> None:
+        if request.transport is None:
+            raise ConnectionResetError("the client has left")
+        allow_browsers(request, headers, config)
+        self.response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
+        self._request = request
+        self._transport: asyncio.Transport = request.transport
+        self._protocol = request.protocol
+        self._chunked = request.version >= HttpVersion11
+
+    async def open(self) -> None:
+        await self.response.prepare(self._request)
+
+    def send(self, data: bytes) -> bool:
+        """Whether the client is behind, so that the sender must `catch_up` before it reads any more."""
+        if data:
+            if self._transport.is_closing():
+                raise ConnectionResetError("the client has left")
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        return self._protocol.writing_paused
+
+    async def catch_up(self) -> None:
+        """The listener drops a client that takes nothing for too long, which ends this wait."""
+        await self._request.writer.drain()
+
+    async def end(self, data: bytes = b"") -> None:
+        await self.response.write_eof(data)
+
+    def break_off(self, data: bytes = b"") -> None:
+        """Close without the end of the HTTP body, which is how any client can tell that something is missing."""
+        self.send(data)
+        self._transport.close()
