@@ -33,10 +33,7 @@ PACKAGES = {
     "npm": Packages("npm", "nodejs", "node"),
     "nginx": Packages("nginx-light", "nginx", "nginx"),
 }
-GROUPS = {
-    "test": ("redis-server", "initdb", "prometheus", "promtool", "systemd-analyze", "helm", "docker-compose", "git"),
-    "live": ("redis-server", "node", "npm"),
-}
+GROUPS = {"test": PACKAGES.keys() - {"node", "npm"}, "live": {"redis-server", "node", "npm"}}
 
 
 def run(*command: object) -> bool:
@@ -84,4 +81,4 @@ def install(*programs: str) -> None:
 
 
 if __name__ == "__main__":
-    install(*GROUPS[sys.argv[1]])
+    install(*sorted(GROUPS[sys.argv[1]]))

@@ -17,6 +17,7 @@ class Process:
     """Subclasses define `start`. As a context manager it is started on entry and killed on exit."""
 
     stop_signal = signal.SIGTERM
+    poll_interval = 0.02
 
     def __init__(self, log_path: Path) -> None:
         log_path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +41,7 @@ class Process:
                 **options,
             )
 
-    def wait_until(self, ready: Callable[[], object], timeout: float = 90, interval: float = 0.02) -> None:
+    def wait_until(self, ready: Callable[[], object], timeout: float = 90) -> None:
         """Fails with the log, and kills the process, if it exits or is never ready."""
 
         def ready_or_gone() -> object:
@@ -50,7 +51,7 @@ class Process:
                 return False
 
         try:
-            eventually(ready_or_gone, timeout, interval)
+            eventually(ready_or_gone, timeout, self.poll_interval)
             assert self.running, f"it exited with status {self.wait()}"
         except AssertionError as failure:
             self.kill()
