@@ -1,6 +1,7 @@
-"""Tables in, Prometheus's text format out, in steps that each take well under a millisecond.
+"""Tables in, Prometheus's text format out, in steps of about a millisecond at most.
 
 Counters and histograms of several tables add up. Gauges merge as their family says, and expired ones are left out.
+Wording a series' name and labels is most of the work and never changes, so prometheus_client does it once a series.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,12 +16,13 @@ from proxy.metrics.catalog import FAMILIES, Family
 from proxy.metrics.instruments import EXPIRES_AT, SET_AT, VALUE
 from proxy.metrics.table import parse_key, rows
 
-_STEP = 100  # rows read, or lines written
+_STEP = 50  # rows read, or lines written
 
 Values = tuple[float, ...]  # tuples of floats and keys of bytes give the garbage collector nothing to walk
+Templates = dict[bytes, bytes]  # a row's key -> its lines, with %r for each value. Bounded as the tables are
 
 
-def render(tables: Iterable["memoryview[float]"], now: float) -> Iterator[bytes]:
+def render(tables: Iterable["memoryview[float]"], now: float, templates: Templates) -> Iterator[bytes]:
     """Yields after every step, often nothing. The pieces, joined, are the page."""
     merged: dict[str, dict[bytes, Values]] = {name: {} for name in FAMILIES}
     for cells in tables:
@@ -30,12 +32,9 @@ def render(tables: Iterable["memoryview[float]"], now: float) -> Iterator[bytes]
             if number % _STEP == 0:
                 yield b""
     for family in FAMILIES.values():
-        series = iter(merged.pop(family.name).items())
-        first = True
-        while some := list(islice(series, _STEP // (len(family.buckets) + 1))):
-            text = generate_latest(_Part(family, some))
-            yield text if first else text.split(b"\n", 2)[2]  # HELP and TYPE come once
-            first = False
+        if series := merged.pop(family.name):
+            yield generate_latest(_Wording(family))
+            yield from _lines(family, iter(series.items()), templates)
 
 
 def _merge(family: Family, series: dict[bytes, Values], key: bytes, values: Values, now: float) -> None:
@@ -52,28 +51,43 @@ def _merge(family: Family, series: dict[bytes, Values], key: bytes, values: Valu
         series[key] = values
 
 
+def _lines(family: Family, series: Iterator[tuple[bytes, Values]], templates: Templates) -> Iterator[bytes]:
+    while some := list(islice(series, _STEP // (len(family.buckets) + 1))):
+        templates.update({key: _template(family, key) for key, _ in some if key not in templates})
+        yield b"".join(templates[key] % _shown(family, values) for key, values in some)
+
+
+def _shown(family: Family, values: Values) -> Values:
+    if family.kind != "histogram":
+        return (values[VALUE] / family.units,)
+    counts = tuple(accumulate(values[1:]))
+    return (*counts, counts[-1], values[0])
+
+
+def _template(family: Family, key: bytes) -> bytes:
+    _help, _type, samples = generate_latest(_Wording(family, key)).split(b"\n", 2)
+    return samples.replace(b"%", b"%%").replace(b" 0.0\n", b" %r\n")
+
+
 @dataclass
-class _Part:
-    """A collector of a few of one family's series."""
+class _Wording:
+    """A collector of a family with no series, or with one whose values are zero."""
 
     family: Family
-    series: list[tuple[bytes, Values]]
+    key: bytes | None = None
 
     def collect(self) -> Iterator[Metric]:
         family = self.family
         metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
-        for key, values in self.series:
-            labels = dict(zip(family.labels, parse_key(key)[1], strict=True))
-            if family.kind == "histogram":
-                _add_histogram(metric, family, labels, values)
-            else:
-                metric.add_sample(family.name, labels, values[VALUE] / family.units)
+        if self.key is not None:
+            labels = dict(zip(family.labels, parse_key(self.key)[1], strict=True))
+            for suffix, more in _samples(family):
+                metric.add_sample(family.name + suffix, labels | more, 0)
         yield metric
 
 
-def _add_histogram(metric: Metric, family: Family, labels: dict[str, str], values: Values) -> None:
-    counts = list(accumulate(values[1:]))
-    for text, count in zip((*map(str, family.buckets), "+Inf"), counts, strict=True):
-        metric.add_sample(f"{family.name}_bucket", {**labels, "le": text}, count)
-    metric.add_sample(f"{family.name}_count", labels, counts[-1])
-    metric.add_sample(f"{family.name}_sum", labels, values[0])
+def _samples(family: Family) -> list[tuple[str, dict[str, str]]]:
+    if family.kind != "histogram":
+        return [("", {})]
+    bounds = (*map(str, family.buckets), "+Inf")
+    return [*(("_bucket", {"le": bound}) for bound in bounds), ("_count", {}), ("_sum", {})]

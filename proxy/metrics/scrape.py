@@ -1,10 +1,11 @@
 """Answering a scrape without delaying streams. One render runs at a time, and scrapes that overlap share it.
 
 A thread that computes without pause makes the loop wait 5 ms for the GIL at each of its callbacks, and those waits
-add up. So the thread is given one short step at a time, and the loop goes round between steps.
+add up. So the thread is given one short spell at a time, and the loop goes round between spells.
 """
 
 import asyncio
+import io
 import os
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from pathlib import Path
 from proxy.metrics.table import tables_in
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SPELL = 0.0005
 _MEMORY_DIRECTORY = "/dev/shm"  # so that a slow disk cannot stall a counter
 
 
@@ -22,6 +24,7 @@ class Scraper:
     def __init__(self, tables: Callable[[], Iterable["memoryview[float]"]], clock: Callable[[], float]) -> None:
         self._tables = tables
         self._clock = clock
+        self._templates: dict[bytes, bytes] = {}
         self._waiting: asyncio.Task[bytes] | None = None
         self._rendering = asyncio.Lock()
 
@@ -34,15 +37,25 @@ class Scraper:
     async def _render(self) -> bytes:
         async with self._rendering:
             self._waiting = None
-            steps, page = self._steps(), []
-            while (piece := await asyncio.to_thread(next, steps, None)) is not None:
-                page.append(piece)
-            return await asyncio.to_thread(b"".join, page)
+            steps, page = self._steps(), io.BytesIO()
+            while await asyncio.to_thread(_advance, steps, page):
+                pass
+            return page.getvalue()
 
     def _steps(self) -> Iterator[bytes]:
         from proxy.metrics.exposition import render  # prometheus_client would slow start-up
 
-        yield from render(self._tables(), self._clock())
+        yield from render(self._tables(), self._clock(), self._templates)
+
+
+def _advance(steps: Iterator[bytes], page: io.BytesIO) -> bool:
+    """Take steps for one spell. False once there are none left."""
+    deadline = time.perf_counter() + _SPELL
+    for piece in steps:
+        page.write(piece)
+        if time.perf_counter() >= deadline:
+            return True
+    return False
 
 
 class SharedMetrics(Scraper):
