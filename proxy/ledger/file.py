@@ -1,4 +1,4 @@
-"""Opening the SQLite file. A connection is in autocommit mode, at the current schema, and used by one thread at a time."""
+"""Opening the SQLite file. A connection is in autocommit mode, at the current schema, and for one thread at a time."""
 
 import fcntl
 import os

@@ -69,9 +69,11 @@ def drift(snapshot: Snapshot, selection: Selection, *, for_people: bool) -> View
     def compared(reported: int, recounted: int) -> Row:
         return reported, recounted, ratio(reported - recounted, recounted) if recounted else None
 
-    rows = [
+    rows: list[Row] = [
         (
-            *(*key, found.samples, found.differing),
+            *key,
+            found.samples,
+            found.differing,
             *compared(found.reported_prompt_tokens, found.recounted_prompt_tokens),
             *compared(found.reported_completion_tokens, found.recounted_completion_tokens),
         )

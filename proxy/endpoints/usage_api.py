@@ -1,0 +1,147 @@
+"""OpenAI's usage and costs API, from the ledger. A project is a tenant, and an API key's id is its fingerprint.
+
+A page is summed and encoded off the loop, and holds at most MAX_RESULTS results.
+"""
+
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import msgspec
+from aiohttp import web
+
+from proxy.caller import Caller
+from proxy.config import Config
+from proxy.endpoints import usage_query
+from proxy.endpoints.usage_query import COLUMNS, CONSTANTS, COST_WIDTHS, USAGE_WIDTHS, Query, Width
+from proxy.ledger import LedgerError, Selection, Snapshot, TooMuch, Totals
+from proxy.ledger.calendar import buckets, next_start
+from proxy.refusal import Refusal, bad_request
+from proxy.services import Services
+from proxy.usage import money
+
+log = logging.getLogger(__name__)
+
+MAX_RESULTS = 20_000
+
+_ENCODER = msgspec.json.Encoder()
+
+
+@dataclass(frozen=True)
+class _Report:
+    object: str
+    kind: str | None  # of the endpoints that it covers; None for all
+    fields: tuple[str, ...]  # null unless they are grouped by
+    amounts: Callable[[Totals, Config], Mapping[str, object]]
+    widths: Mapping[str, Width]
+
+
+_COMPLETIONS = _Report(
+    "organization.usage.completions.result",
+    "completions",
+    ("project_id", "user_id", "api_key_id", "model", "batch", "service_tier"),
+    lambda sums, _: {
+        "input_tokens": sums.prompt_tokens,
+        "output_tokens": sums.completion_tokens,
+        "input_cached_tokens": sums.cached_tokens,
+        "input_uncached_tokens": sums.prompt_tokens - sums.cached_tokens,
+        "num_model_requests": sums.requests,
+    },
+    USAGE_WIDTHS,
+)
+_EMBEDDINGS = _Report(
+    "organization.usage.embeddings.result",
+    "embeddings",
+    ("project_id", "user_id", "api_key_id", "model"),
+    lambda sums, _: {"input_tokens": sums.prompt_tokens, "num_model_requests": sums.requests},
+    USAGE_WIDTHS,
+)
+_TRANSCRIPTIONS = _Report(
+    "organization.usage.audio_transcriptions.result",
+    "audio",
+    ("project_id", "user_id", "api_key_id", "model"),
+    lambda sums, _: {"seconds": -(-sums.audio_ms // 1000), "num_model_requests": sums.requests},
+    USAGE_WIDTHS,
+)
+_COSTS = _Report(
+    "organization.costs.result",
+    None,
+    ("project_id", "api_key_id", "line_item"),
+    lambda sums, config: {
+        "amount": {"value": msgspec.Raw(f"{money(sums.cost_picos):f}"), "currency": config.currency.lower()}
+    },
+    COST_WIDTHS,
+)
+
+
+async def completions(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    return await _answer(_COMPLETIONS, request, caller, services)
+
+
+async def embeddings(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    return await _answer(_EMBEDDINGS, request, caller, services)
+
+
+async def audio_transcriptions(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    return await _answer(_TRANSCRIPTIONS, request, caller, services)
+
+
+async def costs(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    return await _answer(_COSTS, request, caller, services)
+
+
+async def _answer(report: _Report, request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    query = usage_query.parse(request.query.items(), caller, report.widths)
+    try:
+        body = await services.ledger.report(caller.tenant, partial(_page, report, query, services.config))
+    except TooMuch as error:
+        raise bad_request(str(error)) from error
+    except LedgerError as error:
+        log.error("cannot answer a usage query: %s", error)  # its paths and hosts are not for tenants
+        raise Refusal(503, "ledger_unavailable", "The ledger cannot be read just now.", retry_after_ms=5000) from error
+    return web.Response(body=body, content_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+def _page(report: _Report, query: Query, config: Config, snapshot: Snapshot) -> bytes:
+    until = query.until_ms or next_start(time.time_ns() // 10**6, query.unit, config.zone)
+    data: list[dict[str, object]] = []
+    room, reached = MAX_RESULTS, query.since_ms
+    for start, end in islice(buckets(query.since_ms, until, query.unit, config.zone), query.limit):
+        results = _results(report, query, config, snapshot, Selection(start, end, query.only))
+        if len(results) > room:
+            break
+        room, reached = room - len(results), end
+        data.append({"object": "bucket", "start_time": start // 1000, "end_time": end // 1000, "results": results})
+    next_page = usage_query.cursor(reached) if reached < until else None
+    return _ENCODER.encode({"object": "page", "data": data, "has_more": next_page is not None, "next_page": next_page})
+
+
+def _results(report: _Report, query: Query, config: Config, snapshot: Snapshot, bucket: Selection) -> list[msgspec.Raw]:
+    named = [field for field in query.group_by if field in COLUMNS]
+    by = [*(COLUMNS[field] for field in named), *(["endpoint"] if report.kind else [])]
+    groups: dict[tuple[str, ...], Totals] = defaultdict(Totals)
+    for key, sums in snapshot.totals(bucket, by, MAX_RESULTS).items():
+        if report.kind is None or report.kind == _kind_of(key[-1]):
+            groups[key[: len(named)]].add(sums)
+    common = {"object": report.object, **dict.fromkeys(report.fields)}
+    common |= {field: CONSTANTS[field] for field in query.group_by if field in CONSTANTS}
+    results = (
+        {**common, **report.amounts(groups[key], config), **dict(zip(named, map(_string, key), strict=True))}
+        for key in sorted(groups)
+    )
+    return [msgspec.Raw(_ENCODER.encode(result)) for result in results]
+
+
+def _kind_of(endpoint: str) -> str:
+    if any(word in endpoint for word in ("embed", "rerank", "score")):
+        return "embeddings"
+    return "audio" if "audio" in endpoint else "completions"
+
+
+def _string(name: str) -> msgspec.Raw:
+    return msgspec.Raw(json.dumps(name))  # msgspec refuses a lone surrogate
