@@ -35,12 +35,7 @@ class Gateway:
             response = await self._answer(request)
             if not response.prepared:
                 headers.allow_browsers(request, response.headers, self._services.config)
-                await response.prepare(request)
-                await response.write_eof()  # here, so that draining waits for it
             return response
-        except ConnectionError:
-            log.debug("a client left before its answer was written")
-            return web.Response(status=499)  # never sent
         finally:
             del self._open[id(request)]
             if not self._open:
@@ -82,12 +77,10 @@ class Gateway:
         except Refusal as refusal:
             return await self._refuse(request, refusal, caller, dialect)
         except ConnectionError:
-            raise
-        except Exception:
-            log.exception("could not answer %s %r", request.method, path[:200])
-            if request.writer.output_size:
-                raise  # part of an answer has gone out, and aiohttp closes the connection
-            return await self._refuse(request, Refusal(500, "internal_error", "The proxy failed."), None, dialect)
+            if request.transport and not request.transport.is_closing():
+                raise
+            log.debug("a client left while its answer was being written")
+            return web.Response(status=499)  # never sent
 
     async def _free(
         self, request: web.BaseRequest, route: Free | None, caller: Caller, dialect: Dialect
