@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,6 +44,8 @@ class Scrape:
 class Proxy(Process):
     """`config` is the config file as a dict. `listen`, `admin_listen` and `data_dir` are filled in if it lacks them."""
 
+    command: Sequence[object] = TALLYGATE
+
     def __init__(self, folder: Path, config: Mapping[str, Any], env: Mapping[str, str] | None = None) -> None:
         super().__init__(folder / "tallygate.log")
         self.folder = folder
@@ -61,7 +63,7 @@ class Proxy(Process):
         self.admin_url = f"http://127.0.0.1:{self.config['admin_listen'].rpartition(':')[2]}"
 
     def start(self, wait: bool = True) -> Self:
-        self.spawn([*TALLYGATE, "serve", "--config", self.config_path], env=environment(self.env), cwd=self.folder)
+        self.spawn([*self.command, "serve", "--config", self.config_path], env=environment(self.env), cwd=self.folder)
         if wait:
             self.wait_until(self.ready)
         return self

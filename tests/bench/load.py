@@ -1,0 +1,176 @@
+"""The load generator. Every answer is checked, so that a contender cannot look cheap by failing."""
+
+import asyncio
+import base64
+import json
+import random
+import re
+import struct
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from tests.bench.messages import Messages
+from tests.bench.upstream import BYTES_A_PROMPT_TOKEN, WORD, Script
+
+PROSE = "The harbour lay still in the morning light, and the boats that had gone out were on their way home. "
+CREATED = re.compile(rb'"created":(\d+)')
+PATIENCE = 120
+
+
+class BadAnswer(Exception):
+    pass
+
+
+def key_of(tenant: int) -> str:
+    return f"sk-bench-{tenant:06d}"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A request, and what the upstream is to answer. Like most clients, it does not ask for usage."""
+
+    chunks: int
+    stream: bool = True
+    gap_ms: int = 0
+    tokens_a_chunk: int = 1
+    prompt_bytes: int = 1000
+    image_bytes: int = 0
+    reports_usage: bool = True
+
+    def body(self) -> bytes:
+        prompt_tokens = self.prompt_bytes // BYTES_A_PROMPT_TOKEN + (1369 if self.image_bytes else 0)
+        script = Script(self.chunks, self.gap_ms, self.tokens_a_chunk, prompt_tokens * self.reports_usage)
+        content = f"{script} {PROSE * (self.prompt_bytes // len(PROSE) + 1)}"[: self.prompt_bytes]
+        if self.image_bytes:
+            content = [{"type": "text", "text": content}, {"type": "image_url", "image_url": {"url": self._image()}}]
+        body = {"model": "smol", "messages": [{"role": "user", "content": content}], "stream": self.stream}
+        return json.dumps(body).encode()
+
+    def request(self, tenant: int = 0) -> bytes:
+        body = self.body()
+        head = (
+            "POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept: application/json\r\n"
+            f"Content-Type: application/json\r\nUser-Agent: bench\r\nAuthorization: Bearer {key_of(tenant)}\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n"
+        )
+        return head.encode() + body
+
+    def check(self, status: int, body: bytes) -> None:
+        tokens = body.count(WORD)
+        whole = tokens == self.chunks * self.tokens_a_chunk if self.chunks else tokens > 0
+        if status != 200 or not whole or (self.stream and not body.endswith(b"[DONE]\n\n")):
+            raise BadAnswer(f"status {status} with {tokens} tokens, ending {body[-300:]!r}")
+
+    def _image(self) -> str:
+        header = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", 1024, 1024)
+        pixels = random.Random(0).randbytes(self.image_bytes * 3 // 4)
+        return f"data:image/png;base64,{base64.b64encode(header + pixels).decode()}"
+
+
+class Client(Messages):
+    """One connection. `first_token` resolves to the time at which the current answer's first token arrived."""
+
+    done: asyncio.Future[None] | None = None
+
+    def send(self, request: bytes) -> None:
+        loop = asyncio.get_running_loop()
+        self.done, self.first_token = loop.create_future(), loop.create_future()
+        self.pieces: list[bytes] = []
+        self.sent_at = time.perf_counter()
+        if self.transport.is_closing():
+            raise BadAnswer("the connection was closed between requests")
+        self.transport.write(request)
+
+    async def finish(self, chat: Chat) -> None:
+        await self.done
+        chat.check(self.status, b"".join(self.pieces))
+
+    async def ask(self, chat: Chat, request: bytes) -> None:
+        self.send(request)
+        await self.finish(chat)
+
+    def on_head(self, head: bytes) -> None:
+        self.status = int(head[9:12])
+
+    def on_body(self, piece: bytes) -> None:
+        if not self.first_token.done() and WORD in piece:
+            self.first_token.set_result(time.perf_counter())
+        self.pieces.append(piece)
+
+    def on_end(self) -> None:
+        if not self.done.done():
+            self.done.set_result(None)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.done and not self.done.done():
+            self.done.set_exception(BadAnswer(f"the connection was lost: {error!r}"))
+
+
+class Witness(Client):
+    """Keeps the longest time, in seconds, that a chunk has taken from the upstream to here."""
+
+    longest = 0.0
+
+    def on_body(self, piece: bytes) -> None:
+        super().on_body(piece)
+        if created := CREATED.search(piece):
+            self.longest = max(self.longest, time.monotonic() - int(created[1]) / 1e6)
+
+
+@asynccontextmanager
+async def connections(port: int, count: int, kind: type[Client] = Client) -> AsyncIterator[list[Client]]:
+    """Whatever runs within must end in PATIENCE seconds."""
+    clients: list[Client] = []
+    try:
+        async with asyncio.timeout(PATIENCE):
+            for _ in range(count):
+                clients.append((await asyncio.get_running_loop().create_connection(kind, "127.0.0.1", port))[1])
+            yield clients
+    finally:
+        for client in clients:
+            client.done = None
+            client.transport.abort()
+
+
+async def staggered(clients: Sequence[Client], chat: Chat) -> None:
+    """One stream each, out of step with one another, as streams from many servers are."""
+    request = chat.request()
+
+    async def one(place: int) -> None:
+        await asyncio.sleep(place / len(clients) * chat.gap_ms / 1000)
+        await clients[place].ask(chat, request)
+
+    await asyncio.gather(*map(one, range(len(clients))))
+
+
+async def back_to_back(clients: Sequence[Client], chat: Chat, requests: Iterator[bytes], seconds: float) -> int:
+    """Keeps every connection busy for this long, and returns the number of answers."""
+    deadline = time.perf_counter() + seconds
+
+    async def one(client: Client) -> int:
+        answers = 0
+        for request in requests:
+            await client.ask(chat, request)
+            answers += 1
+            if time.perf_counter() > deadline:
+                break
+        return answers
+
+    return sum(await asyncio.gather(*map(one, clients)))
+
+
+async def opened(clients: Sequence[Client], chat: Chat) -> None:
+    """Starts a stream on each connection, a hundred at a time, and returns when each has a token or has ended."""
+    request = chat.request()
+    for start in range(0, len(clients), 100):
+        for client in clients[start : start + 100]:
+            client.send(request)
+        for client in clients[start : start + 100]:
+            await asyncio.wait([client.first_token, client.done], return_when=asyncio.FIRST_COMPLETED)
+
+
+async def first_token_seconds(client: Client, chat: Chat, request: bytes) -> float:
+    await client.ask(chat, request)
+    return client.first_token.result() - client.sent_at
