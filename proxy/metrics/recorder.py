@@ -137,8 +137,7 @@ class Metrics:
         self._tokens.add((tenant, model, "completion"), record.completion_tokens)
         self._requests.add((tenant, model, record.outcome))
         self._cost.add((tenant, model), record.cost_picos)
-        if record.cached_tokens:
-            self._cached_tokens.add((tenant, model), record.cached_tokens)
+        self._cached_tokens.add((tenant, model), record.cached_tokens)
         if record.reasoning_tokens:
             self._reasoning_tokens.add((tenant, model), record.reasoning_tokens)
         if record.audio_ms:

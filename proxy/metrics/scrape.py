@@ -5,18 +5,22 @@ add up. So the thread is given one short spell at a time, and the loop goes roun
 """
 
 import asyncio
+import fcntl
 import io
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from proxy.metrics.table import tables_in
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SPELL = 0.0005
+_PREFIX = "tallygate-metrics-"
+_ABANDONED_AFTER = 3600  # a new directory is unlocked for a moment
 _MEMORY_DIRECTORY = "/dev/shm"  # so that a slow disk cannot stall a counter
 
 
@@ -63,8 +67,26 @@ class SharedMetrics(Scraper):
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         parent = _MEMORY_DIRECTORY if os.access(_MEMORY_DIRECTORY, os.W_OK) else None
-        self.directory = Path(tempfile.mkdtemp(prefix="tallygate-metrics-", dir=parent))
+        self.directory = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        self._lock = os.open(self.directory, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        _remove_abandoned(self.directory.parent)
         super().__init__(lambda: tables_in(self.directory), clock)
 
     def close(self) -> None:
         shutil.rmtree(self.directory)
+        os.close(self._lock)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A supervisor that was killed left its directory, and the lock went with the process."""
+    for directory in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # locked, another user's, or just removed
+            lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                status = os.fstat(lock)
+                if status.st_uid == os.getuid() and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                    shutil.rmtree(directory)
+            finally:
+                os.close(lock)

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -131,6 +132,19 @@ async def test_a_silent_workers_gauges_go_and_its_counters_stay(shared, clock):
 
     assert (before.total("tallygate_streams_in_flight"), before.total("tallygate_tokens_total")) == (4, 31)
     assert (after.total("tallygate_streams_in_flight"), after.total("tallygate_tokens_total")) == (0, 31)
+
+
+def test_a_killed_supervisors_directory_is_removed_by_a_later_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("proxy.metrics.scrape._MEMORY_DIRECTORY", str(tmp_path))
+    abandoned, unrelated = tmp_path / "tallygate-metrics-old", tmp_path / "unrelated"
+    with closing(SharedMetrics()) as living:
+        for directory in (abandoned, unrelated, living.directory):
+            directory.mkdir(exist_ok=True)
+            os.utime(directory, (0, 0))
+
+        SharedMetrics().close()
+
+        assert set(tmp_path.iterdir()) == {unrelated, living.directory}
 
 
 async def test_no_counter_goes_back_as_workers_are_killed_mid_write_and_replaced(shared):
