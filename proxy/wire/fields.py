@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from proxy.prompt import Media
 from proxy.refusal import Refusal, bad_request
 from proxy.wire import jsontext
-from proxy.wire.hollow import KEPT_BYTES, Hollowed
+from proxy.wire.hollow import KEPT_BYTES, MARK, Hollowed
 from proxy.wire.jsontext import Malformed, Piece
 
 MAX_KEYS = 1024
@@ -102,7 +102,7 @@ class Fields:
         if not start and ":" in source[:16]:
             return Media(kind)
         length = self._hollowed.full_length(source) if self._hollowed else len(source)
-        encoded = "".join(source[start : KEPT_BYTES - 1024].split())
+        encoded = "".join(source[start : KEPT_BYTES + len(MARK)].partition(MARK)[0].split())
         try:
             head = base64.b64decode(encoded[: len(encoded) // 4 * 4])
         except (binascii.Error, ValueError):

@@ -11,7 +11,7 @@ from proxy.wire.jsontext import Piece
 KEPT_BYTES = 96 * 1024  # enough for a JPEG's metadata, which comes before its dimensions
 _SHORTEST_RUN = 2 * KEPT_BYTES
 _BASE64_START = re.compile(rb'"(?:data:[\w/+.;=-]{0,200},)?[A-Za-z0-9+/]{1024}')
-_MARK = f"~{secrets.token_hex(12)}~"  # no client can know it
+MARK = f"~{secrets.token_hex(12)}~"  # no client can know it
 
 
 class Hollowed:
@@ -35,7 +35,7 @@ class Hollowed:
                 and b"\\" not in body[cut - 6 : cut] + body[end - 1 : end]  # never split an escape
                 and body[cut] < 0x80  # nor a character
             ):
-                kept += (view[copied:cut], f"{_MARK}{len(self._holes)}{_MARK}".encode())
+                kept += (view[copied:cut], f"{MARK}{len(self._holes)}{MARK}".encode())
                 self._holes.append(view[cut:end])
                 copied = end
             probe = end
@@ -43,9 +43,9 @@ class Hollowed:
 
     def full_length(self, text: str) -> int:
         """The length that a string from the skeleton has in the body."""
-        if not text.endswith(_MARK):
+        if not text.endswith(MARK):
             return len(text)
-        head, number, _ = text.rsplit(_MARK, 2)
+        head, number, _ = text.rsplit(MARK, 2)
         self._measured.add(int(number))
         return len(head) + len(self._holes[int(number)])
 
@@ -57,5 +57,5 @@ class Hollowed:
     def refill(self, skeleton: bytes) -> list[Piece]:
         if not self._holes:
             return [skeleton]
-        parts = skeleton.split(_MARK.encode())
+        parts = skeleton.split(MARK.encode())
         return [self._holes[int(part)] if position % 2 else part for position, part in enumerate(parts)]

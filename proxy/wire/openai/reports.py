@@ -46,7 +46,7 @@ class Reports:
         if self._spans_choices is False or sum(1 for choice in self._choices.values() if choice.chunks) < 2:
             return
         completion = count(usage.get("completion_tokens")) or 0
-        rose = completion >= (count(self._latest.get("completion_tokens")) or 0)
+        rose = completion > (count(self._latest.get("completion_tokens")) or 0)
         self._spans_choices = rose and completion >= sum(choice.chunks for choice in self._choices.values())
 
     def running_count(self, usage: dict[str, Any], index: int) -> int:
