@@ -1,7 +1,7 @@
 """Counts prompts and texts with the best tokenizer that can answer.
 
 The order is the configured tokenizer, the server's own, a tiktoken vocabulary on disk, and the estimate. Counting never
-raises: a tokenizer that fails is logged, and the next is asked. Its error's message is not logged, as it may quote text.
+raises: a tokenizer that fails is logged, and the next is asked. The error's message may quote text, so it is not.
 """
 
 import asyncio
@@ -39,7 +39,8 @@ class Counter:
     async def start(self) -> None:
         """Raises TokenizerError."""
         await self.reconfigure(self._config)
-        self._stand_in = await asyncio.to_thread(tiktokens.stand_in) or _ESTIMATE
+        vocabulary = await asyncio.to_thread(tiktokens.stand_in)
+        self._stand_in = vocabulary or _ESTIMATE
 
     async def reconfigure(self, config: Config) -> None:
         """Raises TokenizerError, and then nothing has changed."""

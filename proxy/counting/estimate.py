@@ -1,7 +1,7 @@
 """A token count with no vocabulary, from a text's words, runs and scripts.
 
 Every step is a linear pass in C. The weights are a least-squares fit to the vocabularies of Llama 3, Llama 4, Qwen and
-Mistral (Tekken), on prose in many languages, source code and JSON.
+Mistral (Tekken), on prose in many languages, source code and JSON. tests/counting/calibrate.py repeats the fit.
 """
 
 import re
@@ -12,9 +12,9 @@ from proxy.counting.tokenizer import Tokenizer
 
 # Vocabularies have long tokens for indentation and rules, so a run costs far less than its characters would.
 _RUN = re.compile(rb"  +|\n\n+|\t\t+|([!-/:-@\[-`{-~])\1\1+")
-_TOKENS_PER_RUN = 0.9
-_SPACES_PER_TOKEN = 64
-_MARKS_PER_TOKEN = 24
+_TOKENS_PER_RUN = 0.7
+_SPACES_PER_TOKEN = 96
+_MARKS_PER_TOKEN = 48
 
 # A character's class is told by its first byte in UTF-8.
 _CLASSES: dict[str, Iterable[int]] = {
@@ -40,12 +40,44 @@ _CLASS_OF_BYTE = {byte: ord(name) for name, members in _CLASSES.items() for byte
 _TO_CLASSES = bytes(_CLASS_OF_BYTE.get(byte, ord(".")) for byte in range(256))
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
-# Tokens for each occurrence of a sequence of classes.
-_WEIGHTS = {
-    b"a": 0.25,
-    b".": 0.7,
-    b"0": 0.7,
-    b"z": 1,
+# Tokens for each occurrence of a sequence of classes. A space is free, and "." is any other ASCII character.
+WEIGHTS = {
+    # Most words are one token, so a word pays where it starts.
+    b" a": 0.79,
+    b" A": 0.91,
+    b".a": 0.52,
+    b".A": 0.23,
+    b"\na": 0.66,
+    b"\nA": 1.53,
+    b"aA": 1.11,
+    b"Aa": 0.21,
+    b"0a": 1.61,
+    b"0A": 1.3,
+    b"a": 0.05,
+    b"A": 0.11,
+    b"a" * 20: 5.87,
+    # Digits and marks, less what merges with a neighbour.
+    b"0": 0.89,
+    b" 0": 1.07,
+    b"a0": -0.48,
+    b".": 0.71,
+    b" .": 0.6,
+    b"..": -0.59,
+    b"\n": 1.41,
+    b".\n": -1.31,
+    # Other scripts pay by the character. An accent also stands for the cost of a language other than English.
+    b"l": 1.6,
+    b"vv": 1.77,
+    b"g": 0.42,
+    b"c": 0.34,
+    b"h": 0.52,
+    b"r": 0.39,
+    b"i": 0.64,
+    b"s": 0.94,
+    b"k": 0.65,
+    b"z": 0.75,
+    b"o": 0.76,
+    b"e": 2.08,
 }
 
 
@@ -59,11 +91,16 @@ class Estimate(Tokenizer):
 def estimate(text: str) -> int:
     if not text:
         return 0
-    data = text.encode("utf-8", "replace")
+    tokens, classes = classify(text)
+    tokens += sum(weight * classes.count(pattern) for pattern, weight in WEIGHTS.items() if pattern[-1] in classes)
+    return max(1, round(tokens))
+
+
+def classify(text: str) -> tuple[float, bytes]:
+    """The tokens of the text's runs, and the class of each character once every run is made one space."""
+    data = text.encode("utf-8", "replace").replace(b"\r\n", b"\n")
     rest, runs = _RUN.subn(b" ", data)
     spaces = data.count(b" ") - rest.count(b" ") + runs
     marks = len(data) - len(rest) + runs - spaces
     tokens = runs * _TOKENS_PER_RUN + spaces / _SPACES_PER_TOKEN + marks / _MARKS_PER_TOKEN
-    classes = b" " + rest.translate(_TO_CLASSES, _CONTINUATION_BYTES)
-    tokens += sum(weight * classes.count(pattern) for pattern, weight in _WEIGHTS.items() if pattern[0] in classes)
-    return max(1, round(tokens))
+    return tokens, b" " + rest.translate(_TO_CLASSES, _CONTINUATION_BYTES)

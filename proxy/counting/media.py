@@ -1,4 +1,4 @@
-"""The per-model rule for the tokens of images, sounds and files. Nothing in a prompt is free, and no URL is fetched."""
+"""The per-model rule for the tokens of images, sounds and files. No URL is ever fetched."""
 
 from math import ceil
 
@@ -14,7 +14,7 @@ VIDEO_FRAMES = 8
 
 def tokens(media: Media, model: Model) -> int:
     if media.kind == "audio":
-        return max(1, ceil(audio_ms(media) * model.audio_tokens_per_second / 1000))
+        return ceil(audio_ms(media) * model.audio_tokens_per_second / 1000)
     if media.kind == "video":
         return VIDEO_FRAMES * _image_tokens(b"", model)
     return _image_tokens(media.head, model)

@@ -220,7 +220,7 @@ class _Routes:
         body = _encode({"model": self._model} | request)
         async with self._known.slots:
             status, answer = await self._server.exchange("POST", path, body, self._credentials, DEADLINE)
-        if status in (401, 403, 408, 429, 502, 503, 504):
+        if status in (401, 403, 408, 429, 500, 502, 503, 504):
             raise _Unavailable(f"{path} answered {status}")
         if status != 200:
             raise _Declined(f"{path} answered {status}")
@@ -229,7 +229,7 @@ class _Routes:
 
 def _chat_request(prompt: Prompt) -> dict[str, Any]:
     arguments = dict(prompt.template_arguments)
-    request = {
+    request: dict[str, Any] = {
         key: arguments.pop(key) for key in ("add_generation_prompt", "continue_final_message") if key in arguments
     }
     arguments.pop("chat_template", None)
