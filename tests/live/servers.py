@@ -35,7 +35,7 @@ class InferenceServer(Process):
         return {"name": name, "url": self.url, **settings}
 
     def wait_for(self, path: str) -> None:
-        self.wait_until(lambda: fetch(self.url + path).status == 200, interval=0.1)
+        self.wait_until(lambda: fetch(self.url + path).status == 200)
 
 
 class LlamaCpp(InferenceServer):
@@ -48,7 +48,8 @@ class LlamaCpp(InferenceServer):
     def start(self) -> Self:
         model = ["--model", provision.model(), "--alias", "smol", "--threads", 1, "--no-warmup"]
         address = ["--host", "127.0.0.1", "--port", self.port, "--offline", "--no-ui"]
-        self.spawn([provision.llama_cpp() / "llama-server", *model, *address, *self.options])
+        env = os.environ | {"OMP_WAIT_POLICY": "passive"}  # threads that spin starve each other on a busy machine
+        self.spawn([provision.llama_cpp() / "llama-server", *model, *address, *self.options], env=env)
         self.wait_for("/health")
         return self
 
