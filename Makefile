@@ -8,16 +8,17 @@ PYTEST := $(BIN)/python -m pytest
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: help run demo test test-live test-long lint format bench pins dev programs live-parts
+.PHONY: help run demo test test-live test-long lint format bench pins runtime dev programs live-parts
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-10s %s\n", $$1, $$2 }'
 
-run: $(VENV)/.runtime ## Serve UPSTREAM=http://localhost:8000, or CONFIG=config.yaml
+run: ## Serve UPSTREAM=http://localhost:8000, or CONFIG=config.yaml
 	$(if $(UPSTREAM)$(CONFIG),,$(error Say what to serve: make run UPSTREAM=http://localhost:8000, or CONFIG=config.yaml))
+	@$(MAKE) --no-print-directory runtime
 	@exec $(BIN)/tallygate serve $(if $(UPSTREAM),--upstream '$(UPSTREAM)') $(if $(CONFIG),--config '$(CONFIG)') $(ARGS)
 
-demo: $(VENV)/.runtime ## Meter a simulated server that misreports its usage
+demo: runtime ## Meter a simulated server that misreports its usage
 	@$(BIN)/tallygate demo
 
 test: programs ## Run the tests
@@ -48,6 +49,9 @@ pins: $(BIN)/pip ## Pin the newest versions that pyproject.toml allows
 	{ echo '# The versions that are tested. Written by `make pins`.'; \
 		.cache/pins/bin/python -m pip freeze --exclude-editable; } > constraints.txt
 	rm -r .cache/pins
+
+runtime: $(VENV)/.runtime
+	@:
 
 dev: $(VENV)/.dev
 
