@@ -138,7 +138,7 @@ def _results(report: _Report, query: Query, config: Config, snapshot: Snapshot, 
 
 
 def _kind_of(endpoint: str) -> str:
-    if any(word in endpoint for word in ("embed", "rerank", "score")):
+    if any(word in endpoint for word in ("embed", "rerank", "score", "pooling", "classify")):
         return "embeddings"
     return "audio" if "audio" in endpoint else "completions"
 

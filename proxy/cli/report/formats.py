@@ -26,7 +26,7 @@ Row = Sequence[Cell]
 _ROWS_THAT_SET_WIDTHS = 1000
 _MAX_PADDED_WIDTH = 48
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
-_encode = msgspec.json.Encoder(enc_hook=msgspec.Raw).encode
+_encode = msgspec.json.Encoder(enc_hook=lambda exact: msgspec.Raw(exact.encode())).encode
 
 
 def printable(text: str) -> str:
