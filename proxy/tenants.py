@@ -15,14 +15,13 @@ from functools import lru_cache
 from multidict import MultiMapping
 
 from proxy.caller import Caller
-from proxy.config import Config, Key, Limits, Plan
+from proxy.config import LONGEST_NAME, Config, Key, Limits, Plan, is_name
 from proxy.refusal import Refusal
 
 ANONYMOUS = "anonymous"
 ADMIN = "(admin)"
 
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
-_LONGEST_HEADER_NAME = 128
 _REMEMBERED = 4096  # peers, and callers that the config does not list
 
 
@@ -82,8 +81,8 @@ class Tenants:
     def _named(self, name: str, key_id: str) -> Caller:
         if name not in self._listed:
             # A comma is what a gateway leaves when it appends to a header that the client also sent.
-            if not 0 < len(name) <= _LONGEST_HEADER_NAME or not name.isprintable() or "," in name:
-                rule = f"one name of 1 to {_LONGEST_HEADER_NAME} printable characters, with no comma"
+            if not is_name(name) or "," in name:
+                rule = f"one name of 1 to {LONGEST_NAME} printable characters, with no comma"
                 raise _unauthorized("invalid_tenant", f"The {self._header} header must hold {rule}.")
             if not self.forwards_credentials and self._config.default_plan is None:
                 raise _unauthorized("invalid_tenant", f"The tenant in the {self._header} header is not known.")

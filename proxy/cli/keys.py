@@ -7,7 +7,7 @@ import secrets
 
 import click
 
-from proxy.config import LONGEST_NAME
+from proxy.config import LONGEST_NAME, is_name
 from proxy.tenants import fingerprint
 
 _RANDOM_BYTES = 24
@@ -24,7 +24,7 @@ def command() -> None:
 def new(tenant: str, as_json: bool) -> None:
     """Print a new key for TENANT, and the hashed line for the config file. Nothing is stored."""
     tenant = tenant.strip()
-    if not 0 < len(tenant) <= LONGEST_NAME or not tenant.isprintable():
+    if not is_name(tenant):
         raise click.BadParameter(f"must be 1 to {LONGEST_NAME} printable characters", param_hint="TENANT")
     key = f"sk-tg-{secrets.token_hex(_RANDOM_BYTES)}"
     digest = hashlib.sha256(key.encode()).digest()

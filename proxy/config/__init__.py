@@ -5,7 +5,7 @@ from proxy.config.loading import for_upstream, load, load_for_reports, parse
 from proxy.config.locations import Address, address
 from proxy.config.problems import ConfigError
 from proxy.config.schema import Config, Key, Ledger, Limits, Log, Model, Plan, Redis, Tenant, Tls, Upstream
-from proxy.config.values import LONGEST_NAME
+from proxy.config.values import LONGEST_NAME, is_name
 
 __all__ = [
     "LONGEST_NAME",
@@ -24,6 +24,7 @@ __all__ = [
     "Upstream",
     "address",
     "for_upstream",
+    "is_name",
     "load",
     "load_for_reports",
     "parse",

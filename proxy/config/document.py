@@ -14,7 +14,7 @@ from proxy.config.problems import KeyPath, Problem
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _DEEPEST = 20
-_NULLS = frozenset(["", "~", "null", "Null", "NULL"])
+_NULLS = frozenset(["~", "null", "Null", "NULL"])
 _UNDECODED = "\ufffd"
 
 # Braces end a bare word inside [...] and {...}, so those of ${NAME} are kept from the parser as private characters.
@@ -23,7 +23,7 @@ _DISGUISED = "$\ue000\\1\ue001"
 _REVEAL = str.maketrans("\ue000\ue001", "{}")
 
 _HINTS = {
-    "cannot start any token": "indent with spaces, not tabs, and quote a value that starts with @, % or `",
+    "cannot start any token": "indent with spaces, not tabs, and quote a value that starts with @ or %",
     "tab character": "indent with spaces, not tabs",
     "mapping values are not allowed": "check the indentation, and put a space after each key's colon",
     "could not find expected ':'": "write `key: value`, with a space after the colon",
@@ -61,7 +61,7 @@ class Document:
     def _only_document(self) -> object:
         data = None
         while not isinstance(event := self._parser.get_event(), yaml.StreamEndEvent):
-            if isinstance(event, yaml.NodeEvent) and (found := self._value(event, ())) is not None:
+            if isinstance(event, yaml.NodeEvent) and (found := self._value(event, ())):
                 if data is not None:
                     raise _Unreadable("a second document starts here; remove the --- above it", _line(event))
                 data = found
@@ -108,7 +108,7 @@ class Document:
         while not isinstance(event := self._parser.get_event(), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise _Unreadable("a key must be plain text; look for doubled braces or a stray [", _line(event))
-            key = self._scalar(event) or event.value
+            key = (self._scalar(event) or event.value).strip()
             here = (*path, key)
             if key in entries:
                 self.problems.append(Problem(here, f"is also on line {self.lines[here]}; keep one", _line(event)))
@@ -122,7 +122,7 @@ class Document:
         while isinstance(value, str) and value[-1:].isdigit() and _continues(event, self._parser.peek_event()):
             event = self._parser.get_event()
             value += f",{event.value}"
-            if self._value(self._parser.get_event(), path) is not None:
+            if self._value(self._parser.get_event(), path):
                 raise _Unreadable("put a space after the comma", _line(event))
         return value
 
@@ -173,5 +173,7 @@ def _syntax_problem(error: yaml.YAMLError, text: str) -> Problem:
         cause = str(getattr(error, "reason", ""))
         control = re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", text)
         line = text.count("\n", 0, control.start() if control else 0) + 1
+    if text.split("\n")[min(line, text.count("\n") + 1) - 1].startswith("```"):
+        return Problem((), "is not YAML; remove the lines of backticks that came with the pasted text", line)
     hint = next((hint for sign, hint in _HINTS.items() if sign in cause), "check the indentation and the quotes")
     return Problem((), f"is not valid YAML; {hint}", line)

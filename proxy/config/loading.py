@@ -74,7 +74,7 @@ def _validated(
     crosscheck: Callable[[Config], Iterable[Problem]] = contradictions,
 ) -> Config:
     filled = expanded(settings, problems)
-    if isinstance(filled, dict) and filled.get("tenants", {}) is None:
+    if isinstance(filled, dict) and filled.get("tenants", {}) in (None, ""):
         problems.append(Problem(("tenants",), _EMPTY_TENANTS))
     explained = {problem.path for problem in problems}
     try:

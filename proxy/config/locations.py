@@ -54,7 +54,7 @@ def address(value: object) -> Address:
 
 def _upstream_url(value: object) -> str:
     parts = _split(text(value), ("http", "https"), "http://10.0.0.5:8000")
-    if "@" in parts.netloc or parts.query or parts.fragment:
+    if "@" in parts.netloc + parts.path or parts.query or parts.fragment:
         raise ValueError("must have no user, password or query; put the server's key in api_key")
     return f"{parts.scheme}://{parts.netloc}{_API_SUFFIX.sub('', parts.path, count=1)}"
 

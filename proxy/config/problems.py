@@ -50,7 +50,8 @@ def _line(path: KeyPath, lines: Mapping[KeyPath, int]) -> int:
 
 def dotted(path: KeyPath) -> str:
     """The path as people write it, without any part that could be a key which slipped into a name's place."""
-    worded, section, named = "", Config, False
+    section: type[Section] = Config
+    worded, named = "", False
     for part in path:
         if isinstance(part, int):
             worded += f"[{part}]"

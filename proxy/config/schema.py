@@ -1,6 +1,7 @@
 """Every config key, with its type and default. Once loaded, durations are in seconds and sizes in bytes."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from datetime import UTC, tzinfo
 from decimal import Decimal
@@ -56,22 +57,29 @@ MIB = 1 << 20
 
 
 class Section(BaseModel):
-    """A key with no value is the same as a key left out."""
+    """A null is the same as a key left out. So is a blank, unless that would silently lift a limit or a price."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
     shorthand: ClassVar[str | None] = None  # the key that a bare value stands for
+    never_blank: ClassVar[str] = ""  # a pattern of keys
 
     @model_validator(mode="before")
     @classmethod
     def _as_written(cls, written: object) -> object:
-        if written is None:
+        if written is None or written == "":
             return {}
         if isinstance(written, dict):
-            return {key: value for key, value in written.items() if value is not None or key not in cls.model_fields}
+            return {key: value for key, value in written.items() if value or not cls._is_left_out(key, value)}
         return {cls.shorthand: written} if cls.shorthand and isinstance(written, str | int) else written
+
+    @classmethod
+    def _is_left_out(cls, key: str, value: object) -> bool:
+        return key in cls.model_fields and (value is None or (value == "" and not re.fullmatch(cls.never_blank, key)))
 
 
 class Limits(Section):
+    never_blank = ".*"
+
     requests_per_minute: Rate = None
     tokens_per_minute: Rate = None
     input_tokens_per_minute: Rate = None
@@ -84,6 +92,8 @@ class Limits(Section):
 
 
 class Plan(Section):
+    never_blank = "models|plan"
+
     limits: Limits | None = None
     model_limits: dict[Name, Limits] = Field(default_factory=dict)
     models: Names | None = None
@@ -92,6 +102,7 @@ class Plan(Section):
 
 class Key(Section):
     shorthand = "key"
+    never_blank = "expires"
 
     key: TenantKey = Field(repr=False)
     expires: Expiry | None = None  # in the config's time zone, if it has none of its own
@@ -116,6 +127,8 @@ class TenantHeader(Section):
 
 class Price(Section):
     """Per million tokens, and per second of audio."""
+
+    never_blank = ".*"
 
     input: TokenPrice = Decimal(0)
     cached_input: TokenPrice | None = None
@@ -176,6 +189,7 @@ class Redis(Section):
     sentinel_password: Text | None = Field(default=None, repr=False)
     prefix: Name = "tallygate"
     on_outage: Annotated[Literal["share", "refuse"], ANY_CASE] = "share"
+    timeout: Seconds = 0.25  # the longest that a request waits for Redis
     lease: Seconds = 15
 
 
@@ -197,6 +211,8 @@ class Log(Section):
 
 
 class Config(Section):
+    never_blank = "default_plan"
+
     listen: HostAndPort = Address("127.0.0.1", 8080)
     admin_listen: HostAndPort = Address("127.0.0.1", 9464)
     tls: Tls | None = None

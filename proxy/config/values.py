@@ -7,7 +7,7 @@ a message quotes one only if it is plainly a number.
 import re
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -16,6 +16,7 @@ from pydantic import BeforeValidator, PlainValidator
 LARGEST_COUNT = 10**15  # Redis's Lua counts in doubles, which are exact up to 9 * 10^15
 LONGEST_NAME = 256
 
+_EXACT = Context(prec=MAX_PREC)
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "g": 10**9, "billion": 10**9}
 _SECONDS: dict[str, int | Decimal] = {
     **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
@@ -68,7 +69,7 @@ def _quantity(value: object, units: Mapping[str, int | Decimal], examples: str) 
     written = text(value)
     match = _QUANTITY.fullmatch(" ".join(written.lower().split()))
     if match and match[2] in units and _PLAIN.fullmatch(digits := _ungrouped(match[1])):
-        return Decimal(digits) * units[match[2]]
+        return _EXACT.multiply(Decimal(digits), units[match[2]])
     raise ValueError(f"{_quoted(written)} cannot be read; write it like {examples}")
 
 
@@ -151,9 +152,14 @@ def _flag(value: object) -> bool:
     return flag
 
 
+def is_name(name: str) -> bool:
+    """The joiners are invisible, but Persian and emoji are spelled with them."""
+    return 0 < len(name) <= LONGEST_NAME and name.replace("\u200c", "").replace("\u200d", "").isprintable()
+
+
 def _name(value: object) -> str:
     name = text(value)
-    if len(name) > LONGEST_NAME or not name.isprintable():
+    if not is_name(name):
         raise ValueError(f"must be a name of at most {LONGEST_NAME} printable characters, on one line")
     return name
 
@@ -206,7 +212,7 @@ def _currency(value: object) -> str:
 
 def _listed(value: object) -> Any:
     """One value stands for a list of one."""
-    return list(value) if type(value) in (list, tuple, set, frozenset) else [value]
+    return list(value) if isinstance(value, list | tuple | set) else [value]
 
 
 AS_LIST = BeforeValidator(_listed)

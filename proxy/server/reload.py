@@ -11,16 +11,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proxy import logs
 from proxy.config import Config, ConfigError, load, warnings
 from proxy.server.engine import Engine, ServerError
 
 log = logging.getLogger(__name__)
 
-NEED_A_RESTART = ("listen", "admin_listen", "workers", "data_dir", "redis", "ledger", "time_zone")
-POLL_SECONDS = 0.5
+NEED_A_RESTART = ("listen", "admin_listen", "workers", "data_dir", "redis", "ledger")
+_POLL_SECONDS = 0.5
 
 Version = tuple[int, ...] | None
+
+
+class _StillChanging(Exception):
+    pass
 
 
 def version_of(path: Path) -> Version:
@@ -43,18 +46,17 @@ class ConfigFile:
 
 
 class Reloader:
-    def __init__(self, file: ConfigFile, config: Config, engine: Engine, poll_seconds: float = POLL_SECONDS) -> None:
+    def __init__(self, file: ConfigFile, config: Config, engine: Engine) -> None:
         self._file = file
         self._config = config
         self._engine = engine
-        self._poll_seconds = poll_seconds
         self._tls_versions = self._versions()[1:]
         self._last_seen = self._versions()
 
     async def run(self, asked: asyncio.Event) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(asked.wait(), self._poll_seconds)
+                await asyncio.wait_for(asked.wait(), _POLL_SECONDS)
             if asked.is_set() or await asyncio.to_thread(self.has_changed):
                 asked.clear()
                 await self.reload()
@@ -68,6 +70,8 @@ class Reloader:
         try:
             config, notes = await asyncio.to_thread(self._read)
             await self._engine.reconfigure(config)
+        except _StillChanging:
+            return  # the next looks will find the change
         except (ConfigError, ServerError) as error:
             log.error("the config was not reloaded, and the old one stays in force:\n%s", error)
         except Exception:
@@ -80,7 +84,6 @@ class Reloader:
     def _adopt(self, config: Config, notes: list[str]) -> None:
         self._config = config
         self._engine.note_rejection(False)
-        logs.configure(config.log.format, config.log.level)
         for note in notes:
             log.warning("%s", note)
         log.info("reloaded %s: %s", self._file.path, summary(config))
@@ -89,7 +92,7 @@ class Reloader:
         self._tls_versions = self._versions()[1:]
         old, new = self._config, self._file.load()
         if version_of(self._file.path) != self._file.version:
-            raise ServerError(f"{self._file.path}: changed while it was being read; it will be read again")
+            raise _StillChanging
         if old.tenants is not None and new.tenants is None:
             # A file cut short looks just like this.
             raise ServerError(f"{self._file.path}: has no `tenants` now, which would admit everyone; restart to do so")

@@ -14,6 +14,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Self
 
+from proxy import logs
 from proxy.config import Config
 from proxy.metrics import SharedMetrics
 from proxy.server.channel import Answer, Channel, Pulse, Reconfigure, Rejection, Start, Stop
@@ -108,6 +109,7 @@ class Supervisor:
             self._config = previous
             await self._distribute()
             raise ServerError(errors[0])
+        logs.configure(config.log.format, config.log.level)
 
     def note_rejection(self, rejected: bool) -> None:
         self._rejected = rejected
