@@ -33,7 +33,7 @@ LANGUAGES = {
     "Chinese, Japanese, Korean": ("zh_CN", "ja", "ko"),
 }
 # English and code are most of what is sent, and ASCII weights fitted to other languages would overcount them.
-EMPHASIS = {"English": 6, "Code": 3, "JSON": 2}
+EMPHASIS = {"English": 10, "Code": 5, "JSON": 3}
 WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 CASED_WORD = r"[^\r\n\p{L}\p{N}]?(?:\p{Lu}*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|\p{Lu}+)"
 REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
