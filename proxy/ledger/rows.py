@@ -39,6 +39,7 @@ _ESCAPED = re.compile("\ufffd([0-9a-f]{4})")
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 _SOURCES = {source.value: source for source in Source}
 _REASONS = {reason.value: reason for reason in Reason}
+_WORDS = {word: word for word in (*_OUTCOMES, *_SOURCES, *_REASONS)}  # to plain str, which sqlite3 binds faster
 
 
 def stored_name(name: str) -> str:
@@ -82,17 +83,17 @@ def record_row(record: Record) -> Row:
         stored_name(record.endpoint),
         1 if record.stream else 0,
         _number(int(record.status)),
-        _OUTCOMES[record.outcome],
+        _WORDS[record.outcome],
         _number(record.prompt_tokens),
         _number(record.completion_tokens),
         _number(record.cached_tokens),
         _number(record.reasoning_tokens),
         _number(record.audio_ms),
-        _SOURCES[record.prompt_source],
-        _SOURCES[record.completion_source],
+        _WORDS[record.prompt_source],
+        _WORDS[record.completion_source],
         None if record.reported_prompt_tokens is None else _number(record.reported_prompt_tokens),
         None if record.reported_completion_tokens is None else _number(record.reported_completion_tokens),
-        None if record.reason is None else _REASONS[record.reason],
+        None if record.reason is None else _WORDS[record.reason],
         _number(millions),
         millis,
         picos,

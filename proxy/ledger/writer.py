@@ -1,7 +1,7 @@
 """The one thread of a process that writes records.
 
-A batch is tried until it is committed, and batches are committed in order. Each kind of row goes to SQLite as one
-JSON document: `executemany` would give up the GIL and queue for it again at every row.
+A batch is tried until it is committed, and batches are committed in order. One statement inserts many rows:
+`executemany` would give up the GIL and queue for it again at every row.
 """
 
 import logging
@@ -9,13 +9,15 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
+from itertools import chain
 
 import msgspec
 
 from proxy.config import Config
 from proxy.ledger import file, owners, upkeep
 from proxy.ledger.backlog import Backlog, Batch
-from proxy.ledger.rows import COLUMNS, from_json, stored_name
+from proxy.ledger.rows import COLUMNS, Row, stored_name
 from proxy.usage import Record
 
 log = logging.getLogger(__name__)
@@ -26,11 +28,6 @@ RETRY_SECONDS = 0.2
 COMPLAINT_SECONDS = 10.0
 _LOCK_WAIT_MS = 1000
 
-_INSERT = {
-    table: f"""INSERT INTO {table} ({", ".join(columns)})
-        SELECT {from_json(table)} FROM json_each(?) WHERE TRUE ON CONFLICT DO NOTHING"""
-    for table, columns in COLUMNS.items()
-}
 _CHECKPOINT = "INSERT OR REPLACE INTO checkpoints SELECT ?, json_extract(value, '$[0]'), value FROM json_each(?)"
 _FORGET = "DELETE FROM checkpoints WHERE owner = ? AND id IN (SELECT value FROM json_each(?))"
 
@@ -106,10 +103,12 @@ class Writer(threading.Thread):
         ended = self._checkpointed.intersection([row[0] for row in batch.records])
         ended.update(map(stored_name, batch.discarded))
         with file.transaction(self._db):
-            _run(self._db, _CHECKPOINT, batch.checkpoints, self._owner.name)
-            inserted = _run(self._db, _INSERT["records"], batch.records)
-            _run(self._db, _FORGET, list(ended), self._owner.name)
-            _run(self._db, _INSERT["audits"], batch.audits)
+            if batch.checkpoints:
+                self._db.execute(_CHECKPOINT, (self._owner.name, msgspec.json.encode(batch.checkpoints).decode()))
+            inserted = _insert(self._db, "records", batch.records)
+            if ended:
+                self._db.execute(_FORGET, (self._owner.name, msgspec.json.encode(ended).decode()))
+            _insert(self._db, "audits", batch.audits)
         if inserted < len(batch.records):
             log.warning("%d records were in the ledger already", len(batch.records) - inserted)
         self._checkpointed -= ended
@@ -131,5 +130,17 @@ class Writer(threading.Thread):
         return upkeep.drop_old(self._db, cutoff, shipping=shipping)
 
 
-def _run(db: sqlite3.Connection, sql: str, rows: list[str] | list[tuple[object, ...]], *before: str) -> int:
-    return db.execute(sql, (*before, msgspec.json.encode(rows).decode())).rowcount if rows else 0
+def _insert(db: sqlite3.Connection, table: str, rows: list[Row]) -> int:
+    inserted = 0
+    while rows:
+        count = 1 << (len(rows).bit_length() - 1)  # powers of two, so that a few prepared statements serve every batch
+        inserted += db.execute(_insert_statement(table, count), list(chain.from_iterable(rows[:count]))).rowcount
+        rows = rows[count:]
+    return inserted
+
+
+@cache
+def _insert_statement(table: str, count: int) -> str:
+    columns = COLUMNS[table]
+    row = f"({','.join('?' * len(columns))})"
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES {','.join([row] * count)} ON CONFLICT DO NOTHING"

@@ -36,22 +36,24 @@ def printable(text: str) -> str:
 
 
 def jsonl(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
-    return (f"{_json_object(columns, row)}\n" for row in rows)
+    return (f"{text}\n" for text in _json_objects(columns, rows))
 
 
 def json_array(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
     yield "["
-    for number, row in enumerate(rows):
-        yield f"{',' if number else ''}\n{_json_object(columns, row)}"
+    for number, text in enumerate(_json_objects(columns, rows)):
+        yield f"{',' if number else ''}\n{text}"
     yield "\n]\n"
 
 
-def _json_object(columns: Sequence[str], row: Row) -> str:
-    try:
-        encoded = _encode(dict(zip(columns, row, strict=True)))
-    except UnicodeEncodeError:  # a lone surrogate
-        return _ascii_json_object(columns, row)
-    return encoded.decode() if encoded.isascii() else _ascii_json_object(columns, row)
+def _json_objects(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
+    shape = msgspec.defstruct("Row", columns, gc=False)
+    for row in rows:
+        try:
+            text = _encode(shape(*row)).decode("ascii")
+        except UnicodeError:  # msgspec is fast, but cannot escape
+            text = _ascii_json_object(columns, row)
+        yield text
 
 
 def _ascii_json_object(columns: Sequence[str], row: Row) -> str:

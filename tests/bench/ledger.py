@@ -1,0 +1,183 @@
+"""The ledger's costs: writing, a month's totals, and an export beside live streams. Run it on an idle machine.
+
+Each ledger holds one month of 1,000 tenants, a few of them busy, each using two models on two upstreams. Its records
+are made by SQL, for speed, and totalled by the ledger's own statement. Times of `tallygate usage` include its start-up.
+"""
+
+import asyncio
+import json
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import aiohttp
+import click
+import psutil
+
+from proxy.ledger import file, upkeep
+from proxy.ledger.rows import RECORD_COLUMNS
+from proxy.ledger.sums import DAY_MS
+from tests.ledger.making import ms, record, running
+from tests.support import Proxy, UpstreamProcess, run_tallygate
+from tests.support.proxy import TALLYGATE, environment
+
+MONTH, MONTH_MS, DAYS = "2026-04", ms("2026-04-01T00:00Z"), 30
+TENANTS = 1000
+STREAMS, CHUNK_SECONDS = 50, 0.02
+WRITES_A_SECOND = 2000
+ROWS_A_STEP = 200_000
+TOO_SOON = "the export ended too soon to say"
+
+GENERATE = f"""
+WITH RECURSIVE
+    numbers(n) AS (SELECT :first UNION ALL SELECT n + 1 FROM numbers WHERE n < :last),
+    draws(n, u) AS (SELECT n, (n * 2654435761 % 1000003) / 1000003.0 FROM numbers),
+    requests(n, t) AS (SELECT n, CAST(u * u * u * u * {TENANTS} AS INTEGER) FROM draws)
+INSERT INTO records ({", ".join(RECORD_COLUMNS)})
+SELECT printf('%032x', n), {MONTH_MS} + n * {DAYS * DAY_MS} / :all, 'tenant-' || t, printf('%016x', t),
+    'model-' || ((t + n % 2) % 5), 'gpu-' || (n / 2 % 2), '/v1/chat/completions', 1, 200, 'completed',
+    200 + n % 800, 1 + n % 300, n % 100, 0, 0, 'upstream', 'upstream', 200 + n % 800, 1 + n % 300, NULL,
+    0, 0, 1000 * (n % 400000), 80, 2500, printf('%012x', t)
+FROM requests"""
+
+
+def generate(data_dir: Path, count: int) -> None:
+    with closing(file.open_for_writing(data_dir)) as db:
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -200000")
+        for first in range(0, count, ROWS_A_STEP):
+            db.execute(GENERATE, {"first": first, "last": min(first + ROWS_A_STEP, count) - 1, "all": count})
+            upkeep.total(db, ROWS_A_STEP)
+
+
+def time_totals(folder: Path, zone: str, *period: str) -> tuple[float, int]:
+    """The best of three runs, and the requests that it counted."""
+    config = folder / "report.yaml"
+    config.write_text(f"time_zone: {zone}\n")
+    times = []
+    for _ in range(3):
+        began = time.perf_counter()
+        done = run_tallygate("usage", "--config", config, "--by", "tenant", "--format", "json", *period)
+        times.append(time.perf_counter() - began)
+        assert done.returncode == 0, done.stderr
+    return min(times), sum(row["requests"] for row in json.loads(done.stdout))
+
+
+def spread(seconds: list[float]) -> str:
+    ordered = sorted(seconds)
+    return " / ".join(f"{ordered[int(part * (len(ordered) - 1))] * 1000:.1f}" for part in (0.5, 0.99, 1))
+
+
+async def chunk_gaps(url: str, seconds: float) -> list[float]:
+    gaps: list[float] = []
+
+    async def stream(session: aiohttp.ClientSession) -> None:
+        body = {"model": "smol", "stream": True, "messages": [{"role": "user", "content": "Go on."}]}
+        async with session.post(f"{url}/v1/chat/completions", json=body) as response:
+            response.raise_for_status()
+            last = None
+            async for line in response.content:
+                if line.startswith(b"data:"):
+                    now = time.perf_counter()
+                    gaps.extend([now - last] if last else [])
+                    last = now
+
+    async with aiohttp.ClientSession() as session:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.gather(*(stream(session) for _ in range(STREAMS)))
+    return gaps
+
+
+def measure_export(folder: Path, count: int, seconds: float, export_seconds: float) -> Iterator[tuple[str, str]]:
+    upstream = UpstreamProcess(folder / "upstream", output_tokens=100_000, chunk_delay=CHUNK_SECONDS)
+    with upstream, Proxy(folder, {"upstreams": [upstream.entry()]}) as proxy:
+        proxy.chat(max_tokens=1)  # the upstream loads its tokenizer
+        yield "Gap between chunks, ms (median / p99 / max)", spread(asyncio.run(chunk_gaps(proxy.url, seconds)))
+        command = [*TALLYGATE, "usage", "-c", proxy.config_path, "--records", "--format=jsonl", "--period", MONTH]
+        began = time.perf_counter()
+        with (
+            subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as export,
+            subprocess.Popen(["wc", "-l"], stdin=export.stdout, stdout=subprocess.PIPE) as counter,
+        ):
+            gaps = asyncio.run(chunk_gaps(proxy.url, seconds))
+            peak = peak_memory(export, until=began + export_seconds)
+            whole = export.poll() is not None
+            export.terminate()
+            exported, elapsed = int(counter.stdout.read()), time.perf_counter() - began
+            assert not whole or (export.returncode, exported) == (0, count)
+    yield "The same, during an export", spread(gaps) if peak else TOO_SOON
+    yield "Export to JSON Lines", f"{exported:,} records in {elapsed:.0f} s{'' if whole else ', then stopped'}"
+    yield "Its peak memory, MB", f"{peak / 1e6:.0f}" if peak else TOO_SOON
+
+
+def peak_memory(process: subprocess.Popen[bytes], until: float) -> int:
+    peak = 0
+    while process.poll() is None and time.perf_counter() < until:
+        peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+        time.sleep(0.1)
+    return peak
+
+
+async def measure_writing(data_dir: Path, seconds: float) -> list[tuple[str, str]]:
+    """At a steady rate, with upkeep. A record's wait ends when it has left the backlog."""
+    count = int(WRITES_A_SECOND * seconds)
+    now_ms = time.time_ns() // 10**6
+    records = [
+        record(id=f"f{n:031x}", time_ms=now_ms + n // 2, tenant=f"tenant-{n * 7 % TENANTS}") for n in range(count)
+    ]
+    written: list[float] = []
+    waits: list[float] = []
+    async with running(data_dir) as ledger:
+        began, others = time.perf_counter(), time.process_time() - time.thread_time()
+        while len(waits) < count:
+            now = time.perf_counter()
+            waits += [now - since for since in written[len(waits) : len(written) - ledger.backlog]]
+            for due in records[len(written) : int((now - began) * WRITES_A_SECOND)]:
+                ledger.write(due)
+                written.append(now)
+            await asyncio.sleep(0.002)
+        cpu = time.process_time() - time.thread_time() - others
+        began = time.perf_counter()
+        for tenant in range(100):
+            await ledger.spending(f"tenant-{tenant}", MONTH_MS)
+        spending = (time.perf_counter() - began) / 100
+    return [
+        (f"Writer's CPU a record at {WRITES_A_SECOND:,} a second, us", f"{cpu / count * 1e6:.0f}"),
+        ("Wait for the commit, ms (median / p99 / max)", spread(waits)),
+        ("One tenant's spending in the month, ms", f"{spending * 1000:.1f}"),
+    ]
+
+
+def measure(folder: Path, count: int, seconds: float, export_seconds: float) -> Iterator[tuple[str, str]]:
+    began = time.perf_counter()
+    generate(folder / "data", count)
+    yield "Making the ledger, s", f"{time.perf_counter() - began:.1f}"
+    yield "Bytes a record, with totals", f"{(folder / 'data' / file.FILE_NAME).stat().st_size / count:.0f}"
+    elapsed, requests = time_totals(folder, "UTC", "--period", MONTH)
+    assert requests == count
+    yield "The month's totals by tenant, s", f"{elapsed:.2f}"
+    yield "The same at UTC+5:45", f"{time_totals(folder, 'Asia/Kathmandu', '--period', MONTH)[0]:.2f}"
+    odd = ("--since", f"{MONTH}-01T07:07", "--until", f"{MONTH}-30T19:19")
+    yield "The same between odd minutes", f"{time_totals(folder, 'UTC', *odd)[0]:.2f}"
+    yield "The same for an empty month (start-up)", f"{time_totals(folder, 'UTC', '--period', '2020-01')[0]:.2f}"
+    yield from measure_export(folder, count, seconds, export_seconds)
+    yield from asyncio.run(measure_writing(folder / "data", seconds))
+
+
+@click.command(help=__doc__)
+@click.option("--records", "sizes", type=int, multiple=True, default=(1_000_000, 10_000_000), show_default=True)
+@click.option("--seconds", default=4.0, show_default=True, help="How long streams and writes are watched.")
+@click.option("--export-seconds", default=40.0, show_default=True, help="When to stop an export; inf lets it finish.")
+def main(sizes: tuple[int, ...], seconds: float, export_seconds: float) -> None:
+    for count in sizes:
+        click.echo(f"{count:,} records")
+        with tempfile.TemporaryDirectory(prefix="tallygate-bench-") as folder:
+            for name, figure in measure(Path(folder), count, seconds, export_seconds):
+                click.echo(f"  {name:<52}{figure}")
+
+
+if __name__ == "__main__":
+    main()
