@@ -37,11 +37,12 @@ _COMMA_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
 _SPACED_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}(['’ ]\d{3})+([.,]\d*)?")
 _DOT_GROUPS = re.compile(r"[-+]?[1-9]\d{0,2}((\.\d{3}){2,}(,\d*)?|\.\d{3},\d+)")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?")
+_THREE_PLACES = re.compile(r"([1-9]\d{0,2})([.,])(\d{3})")
 _QUOTABLE = re.compile(r"[-+]?[\d.,_ ]{1,15}[A-Za-z%]{0,4}")
 
 
 def text(value: object) -> str:
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         raise ValueError("must be a single value, not a list or a section")
     written = "" if value is None else str(value).strip()
     if not written:
@@ -56,6 +57,8 @@ def _quoted(written: str) -> str:
 def _ungrouped(digits: str) -> str:
     """The digits without their thousands separators, and with a decimal point."""
     digits = digits.replace("_", "")
+    if digits.isdigit():
+        return digits
     if _SPACED_GROUPS.fullmatch(digits):
         return re.sub("['’ ]", "", digits).replace(",", ".")
     if _COMMA_GROUPS.fullmatch(digits):
@@ -67,6 +70,8 @@ def _ungrouped(digits: str) -> str:
 
 def _quantity(value: object, units: Mapping[str, int | Decimal], examples: str) -> Decimal:
     written = text(value)
+    if written.isascii() and written.isdigit():
+        return Decimal(written)
     match = _QUANTITY.fullmatch(" ".join(written.lower().split()))
     if match and match[2] in units and _PLAIN.fullmatch(digits := _ungrouped(match[1])):
         return _EXACT.multiply(Decimal(digits), units[match[2]])
@@ -75,9 +80,9 @@ def _quantity(value: object, units: Mapping[str, int | Decimal], examples: str) 
 
 def _refuse_ambiguous(value: object, separator: str) -> None:
     """1.500 tokens and a price of 1,500 each mean one thing in English and another in German."""
-    if isinstance(value, str) and (match := re.fullmatch(rf"([1-9]\d{{0,2}})[{separator}](\d{{3}})", value.strip())):
-        small = f"{match[1]}.{match[2]}".rstrip("0").rstrip(".")
-        raise ValueError(f"`{match[0]}` could mean {small} or {match[1]}{match[2]}; write the one that you mean")
+    if isinstance(value, str) and (match := _THREE_PLACES.fullmatch(value.strip())) and match[2] == separator:
+        small = f"{match[1]}.{match[3]}".rstrip("0").rstrip(".")
+        raise ValueError(f"`{match[0]}` could mean {small} or {match[1]}{match[3]}; write the one that you mean")
 
 
 def _within(number: Decimal, least: int | Decimal, most: int, unit: str = "") -> Decimal:

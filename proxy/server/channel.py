@@ -45,7 +45,12 @@ class Pulse:
     unready: str | None
 
 
-Message = Start | Reconfigure | Rejection | Stop | Answer | Pulse
+@dataclass
+class Leaving:
+    """The worker was sent SIGTERM: it is draining, and will answer nothing more."""
+
+
+Message = Start | Reconfigure | Rejection | Stop | Answer | Pulse | Leaving
 
 PULSE_SECONDS = 0.25
 

@@ -12,7 +12,7 @@ import socket
 import sys
 
 from proxy.server import runtime
-from proxy.server.channel import PULSE_SECONDS, Answer, Channel, Pulse, Reconfigure, Rejection, Start, Stop
+from proxy.server.channel import PULSE_SECONDS, Answer, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
 from proxy.server.engine import ServerError
 from proxy.server.tasks import finishes_before
 from proxy.server.worker import Worker
@@ -30,12 +30,11 @@ class Child:
         self._hurry = asyncio.Event()
 
     async def run(self) -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stopping.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave)
         helpers = [asyncio.create_task(self._obey()), asyncio.create_task(self._pulse())]
         try:
             await finishes_before(self._serve(), self._stopping)
         finally:
-            self._stopping.set()
             await self._worker.stop(self._hurry)
             for helper in helpers:
                 helper.cancel()
@@ -66,6 +65,10 @@ class Child:
         self._stop(hurry=True)
         shutil.rmtree(self._shared_metrics, ignore_errors=True)  # the other workers are removing it too
 
+    def _leave(self) -> None:
+        self._channel.send(Leaving())
+        self._stopping.set()
+
     def _stop(self, hurry: bool) -> None:
         self._stopping.set()
         if hurry:
@@ -73,7 +76,7 @@ class Child:
 
     async def _pulse(self) -> None:
         while True:
-            self._channel.send(Pulse("draining" if self._stopping.is_set() else self._worker.unready()))
+            self._channel.send(Pulse(self._worker.unready()))
             await asyncio.sleep(PULSE_SECONDS)
 
 

@@ -5,8 +5,11 @@ otherwise idle. Nothing here sets a timer: the listener calls `inspect` on all o
 """
 
 import asyncio
+import fcntl
 import json
 import logging
+import sys
+import termios
 from typing import Any, cast
 
 from aiohttp import web
@@ -20,7 +23,7 @@ KEEP_ALIVE_SECONDS = 650  # longer than load balancers keep theirs, so that they
 
 
 class Connection(web.RequestHandler):
-    __slots__ = ("_peers", "_socket", "_unsent", "_unsent_since", "arriving", "busy", "last", "since")
+    __slots__ = ("_descriptor", "_peers", "_socket", "_unsent", "_unsent_since", "arriving", "busy", "last", "since")
 
     def __init__(self, server: web.Server, peers: set["Connection"], loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
@@ -37,10 +40,11 @@ class Connection(web.RequestHandler):
         self.last = False  # close after the response that is under way
         self.since = self._unsent_since = loop.time()
         self._peers = peers
-        self._unsent = 0
+        self._unsent: int | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)  # aiohttp forgets it while it may still hold unsent bytes
+        self._descriptor: int = transport.get_extra_info("socket").fileno()
         self._peers.add(self)
         super().connection_made(transport)
 
@@ -69,11 +73,24 @@ class Connection(web.RequestHandler):
 
     def inspect(self, now: float, patience: float) -> None:
         """Drops a client that has taken longer than `patience` to send its headers or to read anything."""
-        unsent = self._socket.get_write_buffer_size()
-        if not unsent or unsent != self._unsent:
+        closing = self._socket.is_closing()
+        buffered = self._socket.get_write_buffer_size()
+        # Our buffer moves only once the kernel's has emptied by a third, which a slow reader may take minutes over.
+        unsent = buffered + self._in_kernel() if buffered or closing else None
+        if unsent is None or unsent != self._unsent:
             self._unsent, self._unsent_since = unsent, now
-        if now - self._unsent_since > patience or (self.arriving and now - self.since > patience):
+        elif unsent == 0 or now - self._unsent_since > patience:
+            self.abort()  # with nothing unsent, TLS is waiting for a goodbye that an idle client will not send
+        if self.arriving and now - self.since > patience:
             self.abort()
+
+    def _in_kernel(self) -> int:
+        """Bytes that the client has not taken, or 1 where the system does not say."""
+        try:
+            answer = fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))
+        except OSError:
+            return 1
+        return int.from_bytes(answer, sys.byteorder)
 
     def abort(self) -> None:
         self._socket.abort()

@@ -17,7 +17,7 @@ from typing import Self
 from proxy import logs
 from proxy.config import Config
 from proxy.metrics import SharedMetrics
-from proxy.server.channel import Answer, Channel, Pulse, Reconfigure, Rejection, Start, Stop
+from proxy.server.channel import Answer, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
 from proxy.server.engine import ServerError
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,8 @@ class WorkerProcess:
     def __init__(self, process: asyncio.subprocess.Process, channel: Channel) -> None:
         self.process = process
         self.channel = channel
-        self.serving = False
+        self.started = False
+        self.left = asyncio.Event()  # it is dead or draining
         self.unready: str | None = None
         self._answers: deque[asyncio.Future[Answer | None]] = deque()
         self._silent_seconds = 0
@@ -49,9 +50,9 @@ class WorkerProcess:
         return cls(process, await Channel.over(ours))
 
     def ask(self, message: Start | Reconfigure) -> asyncio.Future[Answer | None]:
-        """The answer is None if the worker dies first."""
+        """The answer is None if the worker leaves first."""
         answer: asyncio.Future[Answer | None] = asyncio.get_running_loop().create_future()
-        if self.ended.done():
+        if self.left.is_set():
             answer.set_result(None)
         else:
             self._answers.append(answer)
@@ -66,13 +67,18 @@ class WorkerProcess:
                 self.unready = message.unready
             elif isinstance(message, Answer):
                 self._answer(message)
-        self.serving = False
+            elif isinstance(message, Leaving):
+                self._leave()
         self.channel.close()
         status = await self.process.wait()
         watchdog.cancel()
+        self._leave()
+        return status
+
+    def _leave(self) -> None:
+        self.left.set()
         while self._answers:
             self._answer(None)
-        return status
 
     def _answer(self, answer: Answer | None) -> None:
         if self._answers and not (waiting := self._answers.popleft()).cancelled():
@@ -116,7 +122,7 @@ class Supervisor:
         self._tell(Rejection(rejected))
 
     def unready(self) -> str | None:
-        reasons = [worker.unready for worker in self._workers if worker.serving and worker.unready != "draining"]
+        reasons = [worker.unready for worker in self._workers if worker.started and not worker.left.is_set()]
         return next(filter(None, reasons), None) if reasons else "no worker is running"
 
     async def scrape(self) -> bytes:
@@ -128,11 +134,11 @@ class Supervisor:
         self._socket.close()
         self._tell(Stop(hurry=False))
         hurrying = asyncio.create_task(self._pass_on(hurry))
-        serving = [worker for worker in self._workers if worker.serving]
+        started = [worker for worker in self._workers if worker.started]
         await asyncio.gather(*(worker.ended for worker in self._workers))
         hurrying.cancel()
         self._metrics.close()
-        if failed := [worker for worker in serving if worker.ended.result()]:
+        if failed := [worker for worker in started if worker.ended.result()]:
             raise ServerError(f"while draining, {_obituary(failed[0])}")
 
     async def _pass_on(self, hurry: asyncio.Event) -> None:
@@ -162,12 +168,13 @@ class Supervisor:
         answer = await pending
         if answer is None or answer.error is not None:
             raise ServerError(answer.error if answer else f"while starting, {_obituary(worker)}")
-        worker.serving = True
+        worker.started = True
         return list(answer.banner)
 
     async def _keep(self, worker: WorkerProcess) -> None:
         while True:
-            await asyncio.shield(worker.ended)
+            await worker.left.wait()
+            await asyncio.sleep(_FIRST_RETRY_SECONDS)  # a signal to the whole group reaches us by then
             log.error("%s; starting another", _obituary(worker))
             worker = await self._replacement()
             log.info("worker %d has taken its place", worker.process.pid)
@@ -175,18 +182,20 @@ class Supervisor:
     async def _replacement(self) -> WorkerProcess:
         delay = _FIRST_RETRY_SECONDS
         while True:
-            await asyncio.sleep(delay)
-            delay = min(delay * 4, _LAST_RETRY_SECONDS)
             try:
                 worker, answer = await self._launch()
                 await self._started(worker, answer)
             except ServerError as error:
                 log.error("%s; trying again in %.1f s", error, delay)
+                await asyncio.sleep(delay)
+                delay = min(delay * 4, _LAST_RETRY_SECONDS)
             else:
                 return worker
 
 
 def _obituary(worker: WorkerProcess) -> str:
-    status = worker.ended.result()
+    status = worker.process.returncode
+    if status is None:
+        return f"worker {worker.process.pid} was told to stop"
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     return f"worker {worker.process.pid} {how}"

@@ -2,12 +2,15 @@
 
 import asyncio
 import errno
+import http.client
 import json
 import logging
 import socket
+import ssl
 from contextlib import asynccontextmanager
 
 import pytest
+import trustme
 import uvloop
 from aiohttp import web
 
@@ -45,6 +48,7 @@ async def listening(handler=hello, patience=60, most=100, kind=socket.socket):
         writer.write(first_bytes)
         return reader, writer
 
+    connect.port = address[1]
     listener.start()
     try:
         yield listener, connect
@@ -99,6 +103,23 @@ async def test_a_client_that_never_reads_is_dropped(_):
     async def flood(request):
         answered.set()
         return web.Response(body=bytes(32 << 20))
+
+    async with listening(flood) as (listener, connect):
+        await connect(GET)
+        await answered.wait()
+        listener.patience = 0.1
+        await eventually_async(lambda: not listener.connections)
+
+
+@on_uvloop
+async def test_so_is_one_whose_connection_is_only_waiting_to_close(_):
+    answered = asyncio.Event()
+
+    async def flood(request):
+        request.transport.write(bytes(32 << 20))
+        request.transport.close()
+        answered.set()
+        return web.Response()
 
     async with listening(flood) as (listener, connect):
         await connect(GET)
@@ -174,6 +195,32 @@ async def test_winding_down_lets_an_upload_finish_and_closes_the_rest(_):
         answer = await reader.read()
         assert answer.endswith(b"halfmore")
         assert b"Connection: close" in answer
+
+
+@on_uvloop
+async def test_closing_waits_for_a_tls_client_that_is_reading_but_not_for_one_that_is_idle(_):
+    authority, trust, size = trustme.CA(), ssl.create_default_context(), 16 << 20
+    authority.configure_trust(trust)
+
+    async def sized(request):
+        return web.Response(body=bytes(size if request.path == "/large" else 1))
+
+    def ask(port, path):
+        client = http.client.HTTPSConnection("127.0.0.1", port, context=trust)
+        client.request("GET", path)
+        return client, client.getresponse()
+
+    async with listening(sized) as (listener, connect):
+        listener.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("127.0.0.1").configure_cert(listener.tls)
+        idle, _ = await asyncio.to_thread(ask, connect.port, "/")
+        reading, answer = await asyncio.to_thread(ask, connect.port, "/large")
+
+        closing = asyncio.create_task(listener.close(600))
+        await eventually_async(lambda: len(listener.connections) == 1, 25)  # TLS by itself would wait for 30 s
+        assert len(await asyncio.to_thread(answer.read)) == size
+        await closing
+        idle.close(), reading.close()
 
 
 @on_uvloop

@@ -102,7 +102,9 @@ async def test_a_reload_reaches_every_worker_and_a_drain_waits_for_each(paced, s
     await eventually_async(lambda: said(proxy, "reloaded /"))
     proxy.rewrite(tenants={"acme": {"keys": ["sk-never"]}}, models={"smol": {"tokenizer": "./gone"}})
     await eventually_async(lambda: said(proxy, "was not reloaded"), 60)
-    workers_of(proxy)[0].terminate()  # its replacement must get the last good config, not the file
+    leaver = workers_of(proxy)[0]
+    leaver.terminate()  # its replacement must get the last good config, not the file
+    await eventually_async(lambda: leaver not in workers_of(proxy))
     await eventually_async(lambda: said(proxy, "has taken its place"), 60)
     streams = await on_each(workers_of(proxy), lambda: open_stream(session, proxy, "sk-new"))
     assert proxy.metrics().total("tallygate_config_rejected") == 1
