@@ -31,6 +31,7 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("GET", "/api/tags"): Free("tags", OLLAMA),
     ("GET", "/v1/organization/usage/completions"): Free("completions_usage"),
     ("GET", "/v1/organization/usage/embeddings"): Free("embeddings_usage"),
+    ("GET", "/v1/organization/usage/audio_transcriptions"): Free("transcriptions_usage"),
     ("GET", "/v1/organization/costs"): Free("costs"),
     ("GET", "/v1/tallygate/limits"): Free("limits"),
 }
