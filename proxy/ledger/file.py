@@ -85,6 +85,13 @@ def open_for_reading(data_dir: Path) -> sqlite3.Connection | None:
     return db
 
 
+def identity(data_dir: Path) -> int | None:
+    try:
+        return (data_dir / FILE_NAME).stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
 @contextmanager
 def transaction(db: sqlite3.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")

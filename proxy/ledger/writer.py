@@ -17,6 +17,7 @@ import msgspec
 from proxy.config import Config
 from proxy.ledger import file, owners, upkeep
 from proxy.ledger.backlog import Backlog, Batch
+from proxy.ledger.errors import LedgerError
 from proxy.ledger.rows import COLUMNS, Row, stored_name
 from proxy.usage import Record
 
@@ -44,6 +45,7 @@ class Writer(threading.Thread):
             self._db.execute(f"PRAGMA busy_timeout = {_LOCK_WAIT_MS}")
             self._owner = owners.Owner(config.data_dir)
             owners.sweep(config.data_dir)
+            self._identity = file.identity(config.data_dir)
             self.origin: str = file.value(self._db, "SELECT origin FROM state")
         self.unshipped = 0
         self.failing = False
@@ -99,6 +101,8 @@ class Writer(threading.Thread):
         if self._batch is None and self._backlog.is_empty():
             return
         batch = self._batch = self._batch or self._backlog.next_batch()
+        if file.identity(self._data_dir) != self._identity:  # SQLite would go on writing to a file that nobody can read
+            raise LedgerError(f"The ledger in {self._data_dir} was removed or replaced. Put it back, or restart.")
         self._checkpointed.update(row[0] for row in batch.checkpoints)
         ended = self._checkpointed.intersection([row[0] for row in batch.records])
         ended.update(map(stored_name, batch.discarded))
@@ -121,7 +125,8 @@ class Writer(threading.Thread):
             self.unshipped = max(0, file.last_seq(self._db, "records") - file.shipped_seq(self._db, "records"))
         recovering = upkeep.recover(self._db, self._data_dir, self._on_recovered)
         more = recovering or upkeep.total(self._db) or self._drop_old(shipping)
-        self._upkeep_at = 0.0 if more else time.monotonic() + UPKEEP_SECONDS
+        # Even with more to do it pauses, or other workers would never get the file's lock.
+        self._upkeep_at = time.monotonic() + (COMMIT_SECONDS if more else UPKEEP_SECONDS)
 
     def _drop_old(self, shipping: bool) -> bool:
         if self._settings.retention_days is None:
@@ -131,9 +136,10 @@ class Writer(threading.Thread):
 
 
 def _insert(db: sqlite3.Connection, table: str, rows: list[Row]) -> int:
-    inserted = 0
+    inserted, most = 0, db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(COLUMNS[table])
     while rows:
-        count = 1 << (len(rows).bit_length() - 1)  # powers of two, so that a few prepared statements serve every batch
+        # Powers of two, so that a few prepared statements serve every batch.
+        count = 1 << (min(len(rows), most).bit_length() - 1)
         inserted += db.execute(_insert_statement(table, count), list(chain.from_iterable(rows[:count]))).rowcount
         rows = rows[count:]
     return inserted

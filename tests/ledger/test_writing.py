@@ -205,6 +205,17 @@ async def test_a_full_disk_loses_nothing(tmp_path, monkeypatch, caplog):
     assert (read(tmp_path), totals(tmp_path)) == (records, summed(records))
 
 
+async def test_records_wait_rather_than_go_to_a_file_that_was_moved_away(tmp_path, caplog):
+    async with running(tmp_path / "data") as ledger:
+        (tmp_path / "data").rename(tmp_path / "moved")
+        ledger.write(waiting := record())
+        await eventually_async(lambda: ledger.failing)
+        assert ledger.backlog == 1
+        (tmp_path / "moved").rename(tmp_path / "data")
+    assert read(tmp_path / "data") == [waiting]
+    assert "was removed or replaced" in caplog.text
+
+
 async def test_what_cannot_be_committed_by_shutdown_is_logged(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(ledger_module, "CLOSE_SECONDS", 0)
     ledger = Ledger(settings(tmp_path))
