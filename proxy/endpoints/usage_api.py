@@ -34,7 +34,7 @@ _ENCODER = msgspec.json.Encoder()
 
 @dataclass(frozen=True)
 class _Report:
-    object: str
+    result_type: str
     kind: str | None  # of the endpoints that it covers; None for all
     fields: tuple[str, ...]  # null unless they are grouped by
     amounts: Callable[[Totals, Config], Mapping[str, object]]
@@ -128,7 +128,7 @@ def _results(report: _Report, query: Query, config: Config, snapshot: Snapshot, 
     for key, sums in snapshot.totals(bucket, by, MAX_RESULTS).items():
         if report.kind is None or report.kind == _kind_of(key[-1]):
             groups[key[: len(named)]].add(sums)
-    common = {"object": report.object, **dict.fromkeys(report.fields)}
+    common = {"object": report.result_type, **dict.fromkeys(report.fields)}
     common |= {field: CONSTANTS[field] for field in query.group_by if field in CONSTANTS}
     results = (
         {**common, **report.amounts(groups[key], config), **dict(zip(named, map(_string, key), strict=True))}

@@ -88,9 +88,18 @@ def test_totals_for_tools_have_the_shares_that_we_counted(data, usage):
     fill(data, [record(prompt_source=Source.ESTIMATE), record(completion_source=Source.TOKENIZER, upstream="b")])
     [row] = objects(usage("--by", "key", "--format", "jsonl"))
     assert row == {
-        **{"key_id": "k1", "requests": 2, "prompt_tokens": 20, "completion_tokens": 10, "cached_tokens": 0},
-        **{"reasoning_tokens": 0, "audio_seconds": 0, "cost": 0, "recounted_tokens": 5, "estimated_tokens": 10},
-        **{"recounted_share": Decimal("0.166667"), "estimated_share": Decimal("0.333333")},
+        "key_id": "k1",
+        "requests": 2,
+        "prompt_tokens": 20,
+        "completion_tokens": 10,
+        "cached_tokens": 0,
+        "reasoning_tokens": 0,
+        "audio_seconds": 0,
+        "cost": 0,
+        "recounted_tokens": 5,
+        "estimated_tokens": 10,
+        "recounted_share": Decimal("0.166667"),
+        "estimated_share": Decimal("0.333333"),
     }
     assert [row["requests"] for row in objects(usage("--upstream", "b", "--format", "jsonl"))] == [1]
 
@@ -226,7 +235,9 @@ def test_with_no_config_it_reads_data_in_this_folder(tmp_path, data):
 
 
 def export(folder, **streams):
-    return subprocess.Popen([*TALLYGATE, "usage", "--records", "--format=csv"], cwd=folder, env=environment(), **streams)
+    return subprocess.Popen(
+        [*TALLYGATE, "usage", "--records", "--format=csv"], cwd=folder, env=environment(), **streams
+    )
 
 
 def test_an_export_shows_progress_on_a_terminal(tmp_path, data):
