@@ -1,0 +1,74 @@
+"""The proxy directly in front of real llama.cpp and llama-cpp-python, with the official `openai` package."""
+
+import openai
+import pytest
+
+from tests.support import SMOL, fetch
+
+HI = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+PROMPT_TOKENS = 31
+
+
+@pytest.fixture
+def connect(parts):
+    def client(proxy, key="sk-live"):
+        return parts.start(openai.OpenAI(base_url=f"{proxy.url}/v1", api_key=key, max_retries=0))
+
+    return client
+
+
+def test_a_hundred_streams_back_to_back_all_succeed(llama_cpp, start_proxy, connect):
+    # llama.cpp closes its socket after every stream, although it advertises keep-alive.
+    proxy = start_proxy({"upstreams": [llama_cpp.entry()]})
+    client = connect(proxy)
+
+    for _ in range(100):
+        chunks = list(client.chat.completions.create(**HI, max_tokens=1, stream=True))
+        assert chunks[-1].choices[0].finish_reason == "length"
+
+    bills = [(r["outcome"], r["prompt_tokens"], r["completion_tokens"]) for r in proxy.records(at_least=100)]
+    assert bills == [("completed", PROMPT_TOKENS, 1)] * 100
+
+
+def test_a_tenant_over_its_limit_gets_a_429_from_every_replica_through_redis(
+    llama_cpp, start_proxy, redis_server, connect
+):
+    tenants = {"acme": {"keys": ["sk-acme"], "limits": {"requests_per_minute": 1}}, "zenith": {"keys": ["sk-zenith"]}}
+    config = {"upstreams": [llama_cpp.entry()], "redis": redis_server.url, "tenants": tenants}
+    first, second = start_proxy(config), start_proxy(config)
+    connect(second, "sk-zenith").chat.completions.create(**HI, max_tokens=1)
+
+    connect(first, "sk-acme").chat.completions.create(**HI, max_tokens=1)
+    with pytest.raises(openai.RateLimitError) as refusal:
+        connect(second, "sk-acme").chat.completions.create(**HI, max_tokens=1)
+
+    assert refusal.value.code == "rate_limit_exceeded"
+    assert 0 < float(refusal.value.response.headers["retry-after-ms"]) <= 60_000
+    connect(second, "sk-zenith").chat.completions.create(**HI, max_tokens=1)
+    assert [record["tenant"] for record in first.records(at_least=1)] == ["acme"]
+    assert [record["tenant"] for record in second.records(at_least=2)] == ["zenith", "zenith"]
+
+
+def test_every_choice_is_billed_although_llama_cpp_counts_only_the_first(llama_cpp, start_proxy, connect):
+    proxy = start_proxy({"upstreams": [llama_cpp.entry()]})
+    request = HI | {"n": 2, "max_tokens": 4}
+    assert fetch(f"{llama_cpp.url}/v1/chat/completions", request).json()["usage"]["completion_tokens"] == 4
+
+    answer = connect(proxy).chat.completions.create(**request)
+
+    [record] = proxy.records(at_least=1)
+    assert (record["prompt_tokens"], record["completion_tokens"]) == (PROMPT_TOKENS, 8)
+    assert answer.usage.completion_tokens == 8
+
+
+def test_llama_cpp_python_streams_no_usage_and_the_client_gets_it_anyway(llama_cpp_python, start_proxy, connect):
+    proxy = start_proxy({"upstreams": [llama_cpp_python.entry()], "models": {"smol": {"tokenizer": SMOL}}})
+    client = connect(proxy)
+
+    counted = client.chat.completions.create(**HI, max_tokens=5).usage
+    *_, last = client.chat.completions.create(**HI, max_tokens=5, stream=True, stream_options={"include_usage": True})
+
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (PROMPT_TOKENS, 5)
+    assert last.usage.total_tokens == counted.total_tokens
+    sources = {record["stream"]: record["completion_source"] for record in proxy.records(at_least=2)}
+    assert sources == {False: "upstream", True: "tokenizer"}
