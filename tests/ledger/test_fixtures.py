@@ -1,0 +1,40 @@
+"""A ledger of every released format still opens, and reports what it did then."""
+
+import json
+import shutil
+from decimal import Decimal
+
+import pytest
+from click.testing import CliRunner
+
+from proxy.cli.usage import command
+from proxy.ledger import migrations
+from tests.ledger.fixtures.make import FOLDER, REPORTS
+from tests.ledger.making import read, record, running, sql
+from tests.support import eventually_async
+
+
+def rows(text):
+    return [json.loads(line, parse_float=Decimal) for line in text.splitlines()]
+
+
+def assert_reports_unchanged(kept):
+    """Later versions may add fields."""
+    for report, options in REPORTS.items():
+        then = rows((kept / f"{report}.jsonl").read_text())
+        now = rows(CliRunner().invoke(command, [*options, "--format", "jsonl"], catch_exceptions=False).stdout)
+        assert len(now) == len(then) > 0
+        assert all(any(old.items() <= new.items() for new in now) for old in then), (then, now)
+
+
+@pytest.mark.parametrize("version", [version for version, _ in migrations.pending("sqlite", 0, "")])
+async def test_a_file_of_each_version_reports_recovers_and_takes_new_records(version, tmp_path, monkeypatch):
+    kept = FOLDER / f"version-{version}"
+    data_dir = shutil.copytree(kept, tmp_path / "data")
+    monkeypatch.chdir(tmp_path)
+    assert_reports_unchanged(kept)
+    async with running(data_dir) as ledger:
+        await eventually_async(lambda: not sql(data_dir, "SELECT 1 FROM checkpoints"))
+        assert_reports_unchanged(kept)
+        ledger.write(new := record(id="new"))
+    assert new in read(data_dir)
