@@ -12,6 +12,7 @@ from proxy.metrics import catalog
 from proxy.metrics.instruments import Gauge
 from proxy.metrics.labels import OTHER
 from proxy.metrics.table import Labels, Table
+from proxy.usage import PICOS
 
 RATE_LIFETIME = 120.0
 _SWEEP_SLICE = 100  # series a turn of the loop
@@ -31,8 +32,9 @@ class HeadroomGauges:
             return
         now, labels = self._clock(), (tenant, scope, name)
         expires_at = self._expiry(name, now)
-        self._size.set(labels, limit, now, expires_at)
-        self._remaining.set(labels, max(remaining, 0), now, expires_at)
+        units = PICOS if name.startswith("cost") else 1
+        self._size.set(labels, limit / units, now, expires_at)
+        self._remaining.set(labels, max(remaining, 0) / units, now, expires_at)
 
     def reconfigure(self, config: Config) -> None:
         old, self._config = self._config, config

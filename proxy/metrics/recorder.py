@@ -116,6 +116,7 @@ class Metrics:
         self._observed.add((tenant, limit))
 
     def headroom(self, tenant: str, scope: str, limit_name: str, limit: float, remaining: float) -> None:
+        """Costs are in picos."""
         self._headroom.set(tenant, scope, limit_name, limit, remaining)
 
     def drift(self, audit: Audit, model: str) -> None:

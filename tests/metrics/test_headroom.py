@@ -1,6 +1,7 @@
 import pytest
 
 from proxy.metrics import OTHER, Metrics
+from proxy.usage import PICOS
 from tests.metrics.samples import Clock, config, page, tenants, values
 from tests.support import eventually_async
 
@@ -11,8 +12,8 @@ async def remaining(metrics, by="tenant"):
 
 async def test_the_last_reading_is_shown_and_debt_is_nothing_left():
     metrics = Metrics(config())
-    metrics.headroom("acme", "tenant", "cost_per_month", 250.0, 100.5)
-    metrics.headroom("acme", "tenant", "cost_per_month", 250.0, 99.25)
+    metrics.headroom("acme", "tenant", "cost_per_month", 250 * PICOS, 100 * PICOS)
+    metrics.headroom("acme", "tenant", "cost_per_month", 250 * PICOS, 9925 * PICOS // 100)
     metrics.headroom("bolt", "tenant", "tokens_per_minute", 1000, -300)
     metrics.headroom(OTHER, "tenant", "tokens_per_minute", 1000, 5)
 
