@@ -1,0 +1,28 @@
+import subprocess
+import sys
+from importlib.metadata import version
+
+from tests.support import run_tallygate
+from tests.support.process import ROOT
+
+
+def test_version():
+    assert run_tallygate("--version").stdout == f"tallygate {version('tallygate')}\n"
+
+
+def test_help_lists_every_command():
+    listed = run_tallygate("--help").stdout.partition("Commands:")[2]
+    assert [line.split()[0] for line in listed.strip().splitlines()] == ["serve", "demo", "check", "usage", "keys"]
+
+
+def test_a_mistyped_command_gets_a_suggestion():
+    done = run_tallygate("srve")
+    assert done.returncode == 2
+    assert "Did you mean 'serve'?" in done.stderr
+
+
+def test_serving_imports_no_library_that_the_config_does_not_call_for():
+    code = "import sys, proxy.cli.serve, proxy.server.lifecycle, proxy.app; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout.split()
+    assert "proxy.app" in imported
+    assert not {"transformers", "tokenizers", "tiktoken", "redis", "psycopg", "rich"} & set(imported)
