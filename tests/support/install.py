@@ -24,7 +24,7 @@ PACKAGES = {
     "redis-server": Packages("redis-server", "redis-server", "redis"),
     "initdb": Packages("postgresql", "postgresql", "postgresql@17"),
     "prometheus": Packages("prometheus", "prometheus", "prometheus"),
-    "promtool": Packages("prometheus", "prometheus", "prometheus"),
+    "promtool": Packages("prometheus", None, "prometheus"),
     "systemd-analyze": Packages("systemd", None, None),
     "helm": Packages(None, "kubernetes-helm", "helm"),
     "docker-compose": Packages(None, "docker-compose", "docker-compose"),
