@@ -6,7 +6,7 @@ from typing import TypeAlias
 from aiohttp import web
 
 from proxy.caller import Caller
-from proxy.endpoints import models, usage_api
+from proxy.endpoints import count_tokens, models, stored, usage_api
 from proxy.services import Services
 
 Endpoint: TypeAlias = Callable[[web.BaseRequest, Caller, Services], Awaitable[web.StreamResponse]]
@@ -15,6 +15,8 @@ BY_NAME: dict[str, Endpoint] = {
     "models": models.models,
     "model": models.model,
     "tags": models.tags,
+    "count_tokens": count_tokens.count_tokens,
+    "stored_response": stored.stored_response,
     "completions_usage": usage_api.completions,
     "embeddings_usage": usage_api.embeddings,
     "transcriptions_usage": usage_api.audio_transcriptions,

@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 
+from proxy.wire import llamacpp, ollama
+from proxy.wire.anthropic.call import Messages
+from proxy.wire.audio.call import Transcription
 from proxy.wire.call import Call
-from proxy.wire.dialects import OLLAMA, OPENAI, Dialect
+from proxy.wire.dialects import ANTHROPIC, OLLAMA, OPENAI, Dialect
 from proxy.wire.openai.chat import Chat
 from proxy.wire.openai.completions import Completions
 from proxy.wire.openai.embeddings import Embeddings
+from proxy.wire.responses.call import Responses
+from proxy.wire.scoring import Scoring
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +30,31 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("POST", "/v1/chat/completions"): Metered(Chat),
     ("POST", "/chat/completions"): Metered(Chat),
     ("POST", "/v1/completions"): Metered(Completions),
+    ("POST", "/completions"): Metered(llamacpp.EitherCompletions),
     ("POST", "/v1/embeddings"): Metered(Embeddings),
+    ("POST", "/embeddings"): Metered(Embeddings),
+    ("POST", "/v1/responses"): Metered(Responses),
+    ("POST", "/responses"): Metered(Responses),
+    ("POST", "/v1/messages"): Metered(Messages, ANTHROPIC),
+    ("POST", "/v1/messages/count_tokens"): Free("count_tokens", ANTHROPIC),
+    ("POST", "/v1/rerank"): Metered(Scoring),
+    ("POST", "/v2/rerank"): Metered(Scoring),
+    ("POST", "/rerank"): Metered(Scoring),
+    ("POST", "/v1/reranking"): Metered(Scoring),
+    ("POST", "/reranking"): Metered(Scoring),
+    ("POST", "/v1/score"): Metered(Scoring),
+    ("POST", "/score"): Metered(Scoring),
+    ("POST", "/v1/audio/transcriptions"): Metered(Transcription),
+    ("POST", "/audio/transcriptions"): Metered(Transcription),
+    ("POST", "/v1/audio/translations"): Metered(Transcription),
+    ("POST", "/audio/translations"): Metered(Transcription),
+    ("POST", "/api/chat"): Metered(ollama.Chat, OLLAMA),
+    ("POST", "/api/generate"): Metered(ollama.Generate, OLLAMA),
+    ("POST", "/api/embed"): Metered(ollama.Embed, OLLAMA),
+    ("POST", "/api/embeddings"): Metered(ollama.LegacyEmbed, OLLAMA),
+    ("POST", "/completion"): Metered(llamacpp.Completion),
+    ("POST", "/infill"): Metered(llamacpp.Infill),
+    ("POST", "/embedding"): Metered(llamacpp.Embedding),
     ("GET", "/v1/models"): Free("models"),
     ("GET", "/models"): Free("models"),
     ("GET", "/api/tags"): Free("tags", OLLAMA),
@@ -39,6 +68,12 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
 # Routes that end in a name or an id. Their endpoints read the rest of the path, and never forward it unchecked.
 PREFIXED_ROUTES: dict[tuple[str, str], Free] = {
     ("GET", "/v1/models/"): Free("model"),
+    ("GET", "/v1/responses/"): Free("stored_response"),
+    ("POST", "/v1/responses/"): Free("stored_response"),
+    ("DELETE", "/v1/responses/"): Free("stored_response"),
+    ("GET", "/responses/"): Free("stored_response"),
+    ("POST", "/responses/"): Free("stored_response"),
+    ("DELETE", "/responses/"): Free("stored_response"),
 }
 
 

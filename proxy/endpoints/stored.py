@@ -1,0 +1,18 @@
+"""What may be done with a stored response: only by the tenant that made it, and on the server that holds it."""
+
+from aiohttp import web
+
+from proxy.caller import Caller
+from proxy.refusal import Refusal
+from proxy.relay.forward import forward
+from proxy.services import Services
+
+_ACTIONS = {("GET", ""), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", "")}
+
+
+async def stored_response(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    response_id, slash, action = request.path.partition("/responses/")[2].partition("/")
+    if (request.method, slash + action) not in _ACTIONS:
+        raise Refusal(404, "unknown_route", f"The proxy does not serve {request.method} {request.path[:200]!r}.")
+    upstream = await services.stored.locate(caller, response_id)  # which accepts only ids that are safe in a path
+    return await forward(request, caller, services, path=request.path, pinned=upstream)

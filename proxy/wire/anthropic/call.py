@@ -1,0 +1,116 @@
+"""POST /v1/messages."""
+
+from typing import Any
+
+from proxy.evidence import Choice, Evidence
+from proxy.prompt import Media, Prompt
+from proxy.refusal import bad_request
+from proxy.usage import Usage
+from proxy.wire import jsontext, prompts
+from proxy.wire.anthropic.events import MessageStream
+from proxy.wire.anthropic.message import block_output, corrections, read_finish, read_usage
+from proxy.wire.call import JsonCall
+from proxy.wire.fields import Fields, ambiguous_case, miscased
+from proxy.wire.framing import Framer
+from proxy.wire.jsontext import as_list, as_object
+from proxy.wire.stream import Stream
+
+_MAX_NESTING = 3  # a document's blocks, in a tool's result, in a message
+
+
+class Messages(JsonCall):
+    cap_keys = ("max_tokens",)
+
+    def __init__(self, fields: Fields) -> None:
+        super().__init__(fields)
+        self.stream = bool(fields.flag("stream"))
+        self.prompt = _read_prompt(fields)
+
+    def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
+        return MessageStream(framer)
+
+    def read(self, answer: bytes) -> Evidence:
+        message = jsontext.load_object(answer)
+        if not message or message.get("error"):
+            return Evidence(failed=True)
+        choice = Choice(finish=read_finish(message))
+        for text, reasoning in map(block_output, map(as_object, as_list(message.get("content")))):
+            choice.text += text
+            choice.reasoning += reasoning
+        return Evidence({0: choice}, read_usage(as_object(message.get("usage"))))
+
+    def repaired(self, answer: bytes, usage: Usage) -> bytes:
+        members = jsontext.readable_members(answer)
+        theirs = jsontext.load_object(members.get("usage"))
+        if not members or not (changes := corrections(theirs, usage)):
+            return answer
+        return jsontext.assemble(members, {"usage": jsontext.dumps({**theirs, **changes})})
+
+
+def _read_prompt(fields: Fields) -> Prompt:
+    given = fields.array("messages")
+    if given is None:
+        raise bad_request("'messages' is required.", "messages")
+    conversation = _Conversation(fields)
+    if system := "".join(conversation.texts(fields.value("system"))):
+        conversation.messages.append({"role": "system", "content": system})
+    for number, message in enumerate(given):
+        if type(message) is not dict:
+            raise fields.wrong_type(f"messages[{number}]", "an object")
+        if "content" in miscased(message):
+            raise ambiguous_case(f"messages[{number}].content")
+        conversation.add(message.get("role"), message.get("content"))
+    tools = [_chat_tool(as_object(tool)) for tool in fields.array("tools") or ()]
+    arguments = fields.mapping("chat_template_kwargs")
+    return prompts.conversation(conversation.messages, conversation.media, tools, arguments)
+
+
+def _chat_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    described = {"name": tool.get("name"), "description": tool.get("description", "")}
+    return {"type": "function", "function": {**described, "parameters": tool.get("input_schema", {})}}
+
+
+class _Conversation:
+    """Messages of content blocks, as the chat messages that servers turn them into."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._fields = fields
+        self.messages: list[dict[str, Any]] = []
+        self.media: list[Media] = []
+
+    def add(self, role: object, content: object) -> None:
+        turn: dict[str, Any] = {"role": role or "user"}
+        texts = [content] if type(content) is str else []
+        thoughts = []
+        turns_before = len(self.messages)
+        for block in map(as_object, as_list(content)):
+            if "tool_use_id" in block:
+                result = "\n".join(self.texts(block.get("content")))
+                self.messages.append({"role": "tool", "content": result, "tool_call_id": block["tool_use_id"]})
+            elif "input" in block:
+                function = {"name": block.get("name"), "arguments": jsontext.dumps(block["input"]).decode()}
+                call = {"id": block.get("id"), "type": "function", "function": function}
+                turn.setdefault("tool_calls", []).append(call)
+            elif type(block.get("thinking")) is str:
+                thoughts.append(block["thinking"])
+            else:
+                texts += self.texts([block])
+        if thoughts:
+            turn["reasoning_content"] = "".join(thoughts)
+        if texts or len(turn) > 1 or len(self.messages) == turns_before:
+            self.messages.append({**turn, "content": "\n".join(texts)})
+
+    def texts(self, content: object, depth: int = 1) -> list[str]:
+        """The texts in a string or a list of blocks. Their media are noted on the way."""
+        if type(content) is str:
+            return [content]
+        texts = []
+        for block in map(as_object, as_list(content) if depth <= _MAX_NESTING else ()):
+            source = as_object(block.get("source"))
+            if source.get("type") in ("base64", "url", "file"):
+                is_image = block.get("type") == "image"
+                self.media.append(self._fields.media("image" if is_image else "file", source.get("data")))
+            else:
+                inner = block.get("text") or block.get("content") or source.get("data") or source.get("content")
+                texts += self.texts(inner, depth + 1)
+        return texts

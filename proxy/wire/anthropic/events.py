@@ -1,0 +1,121 @@
+"""A streamed message. The usage in message_delta overwrites that in message_start, member by member.
+
+So message_delta, and the message_stop after it, wait for the bill; it can then put right whatever was said at the start.
+"""
+
+from typing import Any
+
+from proxy.evidence import Evidence, Report
+from proxy.usage import Usage
+from proxy.wire import jsontext
+from proxy.wire.anthropic.message import CACHE_READ, block_output, corrections, read_finish, read_usage
+from proxy.wire.dialects import ANTHROPIC, broken_stream
+from proxy.wire.framing import Framer, Overrun, is_error_line
+from proxy.wire.jsontext import as_object
+from proxy.wire.stream import Stream
+
+MAX_OPEN_BLOCKS = 4096
+
+
+class MessageStream(Stream):
+    def __init__(self, framer: Framer) -> None:
+        super().__init__(framer)
+        self._usage: dict[str, Any] = {}  # as an SDK has put it together so far
+        self._size_at_delta: int | None = None
+        self._open_blocks: set[int] = set()
+        self._delta = self._stop = b""  # events that are kept back
+
+    def on_event(self, event: bytes) -> bytes:
+        data = jsontext.load_object(self.framer.payload(event))
+        match data.get("type"):
+            case "content_block_delta":
+                self._take(as_object(data.get("delta")))
+            case "content_block_start":
+                self._take(as_object(data.get("content_block")))
+                self._open(data.get("index"))
+            case "content_block_stop" if type(data.get("index")) is int:
+                self._open_blocks.discard(data["index"])
+            case "message_start":
+                event = self._on_start(event, as_object(data.get("message")))
+            case "message_delta":
+                return self._on_delta(event, data)
+            case "message_stop":
+                self.ended, self._stop = True, event
+                return b""
+            case other if other == "error" or data.get("error") or is_error_line(event):
+                self.seen.failed = True
+            case _:
+                return event  # a ping must not let the usage go before it is judged
+        return self.release() + event if self._delta else event
+
+    def _take(self, block: dict[str, Any]) -> None:
+        text, reasoning = block_output(block)
+        if text or reasoning:
+            self.admit(reasoning + text)
+            self.choice().add(text, reasoning)
+
+    def _open(self, index: object) -> None:
+        if len(self._open_blocks) >= MAX_OPEN_BLOCKS:
+            raise Overrun(f"it has more than {MAX_OPEN_BLOCKS} open content blocks")
+        if type(index) is int:
+            self._open_blocks.add(index)
+
+    def _on_start(self, event: bytes, message: dict[str, Any]) -> bytes:
+        self._usage = as_object(message.get("usage"))
+        if self._usage or not message:
+            return event
+        # The SDKs write the final counts into this object, and fail if there is none.
+        return self._edited(event, "message", {**message, "usage": {"input_tokens": 0, "output_tokens": 0}})
+
+    def _on_delta(self, event: bytes, data: dict[str, Any]) -> bytes:
+        stated = as_object(data.get("usage"))
+        counts = {key: stated[key] for key in stated if key.endswith("put_tokens") and stated[key] is not None}
+        self._usage = {**self._usage, "output_tokens": None, **counts}
+        self._size_at_delta = self.size
+        self.choice().finish = read_finish(as_object(data.get("delta")))
+        earlier, self._delta = self._delta, event
+        return earlier
+
+    def evidence(self) -> Evidence:
+        report = read_usage(self._usage)
+        if self._size_at_delta is None:
+            # Ollama opens with a guess at the prompt. A server that knows what it has cached has tokenized it.
+            report = Report(report.prompt_tokens, None, report.cached_tokens) if CACHE_READ in self._usage else Report()
+        self.seen.report = report
+        self.seen.stale = self._size_at_delta is not None and self._size_at_delta < self.size
+        return self.seen
+
+    @property
+    def complete(self) -> bool:
+        return self.ended or any(choice.finish for choice in self.seen.choices.values())
+
+    def release(self) -> bytes:
+        event, self._delta = self._delta, b""
+        return event
+
+    def closing_events(self, usage: Usage) -> bytes:
+        changes = corrections(self._usage, usage)
+        if not changes or (self.seen.failed and not usage.total_tokens):
+            return self.release() + self._stop
+        if not self._delta:
+            return self._own_delta(None, usage) + self._stop
+        stated = as_object(jsontext.load_object(self.framer.payload(self._delta)).get("usage"))
+        return self._edited(self.release(), "usage", {**stated, **changes}) + self._stop
+
+    def cut_events(self, usage: Usage) -> bytes:
+        stops = [self._own_event("content_block_stop", index=index) for index in sorted(self._open_blocks)]
+        return b"".join((*stops, self._own_delta("max_tokens", usage), self._own_event("message_stop")))
+
+    def error_event(self, message: str) -> bytes:
+        return self.framer.event(ANTHROPIC.error_body(broken_stream(message)), "error")
+
+    def _own_delta(self, stop_reason: str | None, usage: Usage) -> bytes:
+        billed = {**corrections(self._usage, usage), "output_tokens": usage.completion_tokens}
+        return self._own_event("message_delta", delta={"stop_reason": stop_reason, "stop_sequence": None}, usage=billed)
+
+    def _own_event(self, event_type: str, **members: object) -> bytes:
+        return self.framer.event(jsontext.dumps({"type": event_type, **members}), event_type)
+
+    def _edited(self, event: bytes, key: str, value: object) -> bytes:
+        members = jsontext.readable_members(self.framer.payload(event) or b"")
+        return self.framer.rewritten(event, jsontext.assemble(members, {key: jsontext.dumps(value)}))

@@ -1,0 +1,80 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from proxy.evidence import Choice, Evidence, Finish
+from proxy.prompt import Media
+from proxy.refusal import bad_request
+from proxy.usage import Usage
+from proxy.wire import jsontext, prompts
+from proxy.wire.audio.form import Form
+from proxy.wire.audio.transcript import TranscriptStream, read_report, with_billed_usage
+from proxy.wire.call import Call
+from proxy.wire.either import EitherStream
+from proxy.wire.fields import MAX_MODEL_NAME
+from proxy.wire.framing import Framer
+from proxy.wire.jsontext import Piece, utf8
+from proxy.wire.openai.chunks import ChunkStream, View
+from proxy.wire.stream import Stream
+
+_HEAD_BYTES = 64 * 1024
+_CAP = "max_completion_tokens"  # vLLM's; it bounds each 30 seconds of sound, so it is no bound on the whole
+_SUBTITLE_MARKUP = re.compile(rb"\AWEBVTT.*\n|^(?:\d+\r?\n)?[\d:.,]+ --> .*\n", re.MULTILINE)
+
+
+class Transcription(Call):
+    def __init__(self, form: Form) -> None:
+        self._form = form
+        self.model = form.text("model") or ""
+        if len(self.model) > MAX_MODEL_NAME:
+            raise bad_request(f"'model' is longer than {MAX_MODEL_NAME} characters.", "model")
+        files = [part.content for part in form.parts if part.name == "file"]
+        if len(files) != 1 or not files[0]:
+            raise bad_request("'file' is required: one part that holds the audio.", "file")
+        hint = form.text("prompt")
+        sound = Media("audio", len(files[0]), bytes(files[0][:_HEAD_BYTES]))
+        self.prompt = prompts.plain([hint] if hint else [], [sound])
+        self.stream = form.flag("stream")
+        self._format = form.text("response_format") or "json"
+        own_cap = form.text(_CAP) or ""
+        self._own_cap = int(own_cap) if re.fullmatch(r"[0-9]{1,12}", own_cap) else 0
+        self._view = View.NONE
+        if form.flag("stream_include_usage"):
+            self._view = View.RUNNING if form.flag("stream_continuous_usage_stats") else View.TRAILER
+
+    @classmethod
+    def inspect(cls, body: bytes, content_type: str) -> Self:
+        return cls(Form(body, content_type))
+
+    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
+        return self._form.edited({} if cap is None or 0 < self._own_cap <= cap else {_CAP: b"%d" % cap})
+
+    def forget_body(self) -> None:
+        del self._form
+
+    def affinity(self) -> None:
+        """Requests that share a hint share no sound, so nothing is gained by keeping them together."""
+
+    def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
+        envelope = {"id": "", "object": "transcription.chunk", "created": 0, "model": self.model}
+        vllm_chunks = ChunkStream(framer, self._view, envelope, 1, None)
+        return EitherStream(TranscriptStream(framer), vllm_chunks, lambda first: "choices" in first)
+
+    def read(self, answer: bytes) -> Evidence:
+        document = jsontext.load_object(answer)
+        if not self._format.endswith("json"):
+            # Such an answer is all the model's own writing, so any usage that it seems to state is not believed.
+            text = _SUBTITLE_MARKUP.sub(b"", answer) if self._format in ("srt", "vtt") else answer
+            return Evidence({0: _choice(utf8(document.get("text")) or b" ".join(text.split()))})
+        if document.get("error"):
+            return Evidence(failed=True)
+        return Evidence({0: _choice(utf8(document.get("text")) if document else answer)}, read_report(document))
+
+    def repaired(self, answer: bytes, usage: Usage) -> bytes:
+        return with_billed_usage(answer, usage) if self._format.endswith("json") else answer
+
+
+def _choice(text: bytes) -> Choice:
+    return Choice(bytearray(text), finish=Finish.OTHER)

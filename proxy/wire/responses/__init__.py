@@ -1,0 +1,1 @@
+"""OpenAI's Responses API. Usage comes unasked, in the last event, so nothing is injected."""

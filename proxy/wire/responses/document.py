@@ -1,0 +1,77 @@
+"""A response object, which is both a whole answer and the heart of a stream's last event."""
+
+from typing import Any
+
+from proxy.evidence import Finish, Report
+from proxy.usage import Usage
+from proxy.wire import jsontext
+from proxy.wire.jsontext import as_list, as_object, count, utf8
+
+
+def read_report(response: dict[str, Any]) -> Report:
+    usage = as_object(response.get("usage"))
+    return Report(
+        count(usage.get("input_tokens")),
+        count(usage.get("output_tokens")),
+        count(as_object(usage.get("input_tokens_details")).get("cached_tokens")) or 0,
+        count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")) or 0,
+    )
+
+
+def read_finish(response: dict[str, Any]) -> Finish | None:
+    if has_failed(response):
+        return None
+    if response.get("status") == "incomplete":
+        capped = as_object(response.get("incomplete_details")).get("reason") == "max_output_tokens"
+        return Finish.LENGTH if capped else Finish.OTHER
+    last = as_object((as_list(response.get("output")) or [{}])[-1])
+    return Finish.STOP if last.get("type", "message") == "message" else Finish.OTHER
+
+
+def has_failed(response: dict[str, Any]) -> bool:
+    return response.get("status") == "failed" or bool(response.get("error"))
+
+
+def read_stored_id(response: dict[str, Any]) -> str | None:
+    response_id = response.get("id")
+    return response_id if type(response_id) is str and response.get("store") is not False else None
+
+
+def read_output(response: dict[str, Any]) -> tuple[bytes, bytes]:
+    """Its text and its reasoning."""
+    outputs = [item_output(as_object(item)) for item in as_list(response.get("output"))]
+    return b"".join(text for text, _ in outputs), b"".join(reasoning for _, reasoning in outputs)
+
+
+def item_output(item: dict[str, Any]) -> tuple[bytes, bytes]:
+    if item.get("type") == "reasoning":
+        return b"", _parts_text(item.get("content")) or _parts_text(item.get("summary"))
+    written = b"".join(utf8(item.get(key)) for key in ("name", "arguments", "input", "code"))
+    return _parts_text(item.get("content")) + written, b""
+
+
+def _parts_text(parts: object) -> bytes:
+    return b"".join(utf8(part.get("text") or part.get("refusal")) for part in map(as_object, as_list(parts)))
+
+
+def billed_usage(original: dict[str, Any], usage: Usage) -> dict[str, Any]:
+    input_details = as_object(original.get("input_tokens_details"))
+    output_details = as_object(original.get("output_tokens_details"))
+    return {
+        **original,
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {**input_details, "cached_tokens": usage.cached_tokens},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {**output_details, "reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }
+
+
+def with_billed_usage(response: bytes, usage: Usage) -> bytes:
+    """The same bytes if they already say so."""
+    members = jsontext.readable_members(response)
+    theirs = jsontext.load_object(members.get("usage"))
+    stated = (count(theirs.get("input_tokens")), count(theirs.get("output_tokens")))
+    if not members or stated == (usage.prompt_tokens, usage.completion_tokens):
+        return response
+    return jsontext.assemble(members, {"usage": jsontext.dumps(billed_usage(theirs, usage))})

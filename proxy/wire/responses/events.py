@@ -1,0 +1,118 @@
+"""A streamed response. Every event passes as it came, except the last, which waits for the bill."""
+
+from typing import Any
+
+from proxy.usage import Usage
+from proxy.wire import jsontext
+from proxy.wire.dialects import OPENAI, broken_stream
+from proxy.wire.framing import Framer, is_error_line
+from proxy.wire.jsontext import as_object, utf8
+from proxy.wire.responses import document
+from proxy.wire.responses.items import DELTAS, Event, Items
+from proxy.wire.stream import Stream
+
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class ResponseStream(Stream):
+    def __init__(self, framer: Framer, model: str, stores: bool) -> None:
+        super().__init__(framer)
+        self._stores = stores
+        self._response: dict[str, Any] = {"object": "response", "model": model}  # as the server last described it
+        self._items = Items()
+        self._reasoning_type = ""
+        self._sequence_number: object = None
+        self._last_event = b""
+
+    def on_event(self, event: bytes) -> bytes:
+        data = jsontext.load_object(self.framer.payload(event))
+        event_type = data.get("type")
+        if type(event_type) is not str:
+            event_type = ""
+        if event_type in DELTAS:
+            self._on_delta(event_type, data)
+        elif event_type in _LAST_EVENTS:
+            self._on_last(event_type, as_object(data.get("response")))
+            self._last_event = event
+            return b""
+        elif event_type == "error" or data.get("error") or is_error_line(event):
+            self.seen.failed = True
+        else:
+            self._on_structure(event_type, data, len(event))
+        self._sequence_number = data.get("sequence_number", self._sequence_number)
+        return event
+
+    def _on_delta(self, event_type: str, data: Event) -> None:
+        text = utf8(data.get("delta"))
+        if not DELTAS[event_type].is_reasoning:
+            self._take(text, b"")
+        elif self._reasoning_type in ("", event_type):  # a summary beside the reasoning itself was not generated twice
+            self._take(b"", text)
+            self._reasoning_type = event_type
+        else:
+            self.admit(text)
+        self._items.extend(event_type, data, text)
+
+    def _on_structure(self, event_type: str, data: Event, size: int) -> None:
+        item = as_object(data.get("item"))
+        if event_type == "response.output_item.added":
+            self._take(utf8(item.get("name")), b"")
+            self._items.begin(data, size)
+        elif event_type == "response.output_item.done":
+            if not self._items.had_deltas(data):
+                self._take(*document.item_output({**item, "name": ""} if self._items.was_begun(data) else item))
+            self._items.end(data, size)
+        elif type(response := data.get("response")) is dict:
+            self._describe(response)
+        else:
+            self._items.note(event_type, data, size)
+
+    def _on_last(self, event_type: str, response: dict[str, Any]) -> None:
+        if not self.size:
+            self._take(*document.read_output(response))
+        self._describe(response)
+        self.seen.report = document.read_report(response)
+        self.seen.failed |= event_type == "response.failed" or document.has_failed(response)
+        self.choice().finish = None if self.seen.failed else document.read_finish(response)
+        self.ended = True
+
+    def _take(self, text: bytes, reasoning: bytes) -> None:
+        if text or reasoning:
+            self.admit(reasoning + text)
+            self.choice().add(text, reasoning)
+
+    def _describe(self, response: dict[str, Any]) -> None:
+        self._response.update(response)
+        if self._stores:
+            self.seen.stored_id = document.read_stored_id(self._response)
+
+    def closing_events(self, usage: Usage) -> bytes:
+        members = jsontext.readable_members(self.framer.payload(self._last_event) or b"")
+        theirs = bytes(members.get("response", b""))
+        billed = document.with_billed_usage(theirs, usage)
+        if billed == theirs or (self.seen.failed and not usage.total_tokens):
+            return self._last_event
+        return self.framer.rewritten(self._last_event, jsontext.assemble(members, {"response": billed}))
+
+    def cut_events(self, usage: Usage) -> bytes:
+        closing = list(self._items.close())
+        response = {
+            **self._response,
+            "status": "incomplete",
+            "incomplete_details": {"reason": "max_output_tokens"},
+            "output": self._items.output,
+            "usage": document.billed_usage({}, usage),
+        }
+        # Not response.incomplete: the Python SDK's get_final_response() raises unless it has seen this type.
+        return b"".join(map(self._own_event, [*closing, {"type": "response.completed", "response": response}]))
+
+    def error_event(self, message: str) -> bytes:
+        # The API documents these members at the top, and the SDKs raise on an `error` member.
+        error = jsontext.loads(OPENAI.error_body(broken_stream(message)))["error"]
+        return self._own_event({**error, "type": "error", "error": error})
+
+    def _own_event(self, data: Event) -> bytes:
+        if type(self._sequence_number) is int:
+            data["sequence_number"] = self._sequence_number = self._sequence_number + 1
+        name = data["type"]
+        return self.framer.event(jsontext.dumps(data), name if name.isprintable() else None)
