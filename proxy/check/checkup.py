@@ -1,0 +1,114 @@
+"""The whole check, in order. A part that fails never stops the others from being tried."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from proxy import ledger
+from proxy.check.findings import Finding, Section, ok, problem, warning
+from proxy.check.server import ServerCheck
+from proxy.config import Config, ConfigError, Redis, warnings
+from proxy.counting import Counter, TokenizerError
+from proxy.tenants import Tenants
+from proxy.upstreams import Pool, Upstream
+from proxy.upstreams.catalog import other_spelling
+
+SERVERS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    models: Sequence[str] = ()  # none means each server's own
+    api_key: str | None = None  # as a client would send it
+    seconds: float = 120  # for each request
+
+
+async def checkup(config: Config, options: Options) -> AsyncIterator[Section]:
+    """Yields each section as soon as it is known."""
+    yield Section("Config", [ok("It is valid."), *(warning(_sentence(text)) for text in warnings(config))])
+    yield Section("Ledger", [await _ledger(config)])
+    yield Section("Limits", [await _redis(config.redis) if config.redis else ok("They are kept in the process.")])
+    counter = Counter(config)
+    try:
+        if tokenizers := await _tokenizers(config, counter):
+            yield Section("Tokenizers", tokenizers)
+        async for section in _fleet(config, counter, options):
+            yield section
+    finally:
+        await counter.close()
+
+
+async def _ledger(config: Config) -> Finding:
+    try:
+        return ok(f"Records go to {await asyncio.to_thread(ledger.probe, config)}.")
+    except ledger.LedgerError as error:
+        return problem(str(error))
+
+
+async def _redis(settings: Redis) -> Finding:
+    from proxy.limits import RedisAway, RedisLink
+
+    link = RedisLink(settings)
+    try:
+        await link.call("EVAL", "return 1", 0)
+    except RedisAway as error:
+        return problem(f"Redis cannot be used: {error}")
+    finally:
+        await link.close()
+    return ok("Redis answers, and runs scripts.")
+
+
+async def _tokenizers(config: Config, counter: Counter) -> list[Finding]:
+    try:
+        await counter.start()
+    except TokenizerError as error:
+        return [problem(str(error))]
+    named = [model for model, settings in config.models.items() if settings.tokenizer]
+    return [ok(f"{model} is counted with {counter.describe(model)}.") for model in named]
+
+
+async def _fleet(config: Config, counter: Counter, options: Options) -> AsyncIterator[Section]:
+    try:
+        pool = Pool(config)
+    except ConfigError as error:
+        yield Section("Upstreams", [problem(str(error))])
+        return
+    key = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
+    credentials = key if Tenants(config).forwards_credentials else None
+    turns = asyncio.Semaphore(SERVERS_AT_ONCE)
+
+    async def check(upstream: Upstream) -> list[Section]:
+        async with turns:
+            return await ServerCheck(pool, upstream, counter, credentials, options.models, options.seconds).run()
+
+    checks = [asyncio.create_task(check(upstream)) for upstream in pool.upstreams]
+    try:
+        for task in checks:
+            for section in await task:
+                yield section
+    finally:
+        for task in checks:
+            task.cancel()
+        await pool.close()
+    if unserved := _unserved(config, pool.upstreams, options.models):
+        yield Section("Models", unserved)
+
+
+def _unserved(config: Config, upstreams: list[Upstream], asked_for: Sequence[str]) -> list[Finding]:
+    if any(upstream.settings.models is None and upstream.catalog is None for upstream in upstreams):
+        return []  # that server may have any model
+    served = {name for upstream in upstreams for model in upstream.models for name in (model, other_spelling(model))}
+    lone = len(upstreams) == 1 and upstreams[0].settings.models is None  # it was asked for every name
+    typo = "If the name is misspelt, its price and tokenizer apply to nothing."
+    return [
+        *(problem(f"No upstream serves {model}.") for model in asked_for if model not in served and not lone),
+        *(
+            warning(f"No upstream lists {model}, which is under `models`.", typo)
+            for model in config.models
+            if model not in served and model != "*"
+        ),
+    ]
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."

@@ -1,0 +1,125 @@
+"""One upstream: whether it is there, what it serves, and an interview for each of its models."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from proxy.check.diagnosis import diagnose
+from proxy.check.findings import Finding, Section, ok, problem, warning
+from proxy.check.interview import Interviewer
+from proxy.check.sample import Sample
+from proxy.counting import Counter
+from proxy.refusal import Refusal
+from proxy.upstreams import Pool, Upstream
+from proxy.upstreams.catalog import MAX_LISTING, UNKNOWN, kind_by_headers, other_spelling, read_catalog
+from proxy.upstreams.failure import Failure, Fault
+from proxy.upstreams.probe import MODELS
+
+MOST_MODELS = 8
+_DENIED = (401, 403)
+_WRONG_KIND_OF_MODEL = (400, 404, 405, 422, 501)
+
+
+@dataclass
+class ServerCheck:
+    pool: Pool
+    upstream: Upstream
+    counter: Counter
+    credentials: Mapping[str, str] | None  # None if clients' keys do not travel upstream
+    only_models: Sequence[str]
+    seconds: float
+
+    async def run(self) -> list[Section]:
+        upstream = self.upstream
+        server = Section(f"Upstream {upstream.name} ({upstream.url})", [])
+        sections = [server]
+        if not await self._reach(server.findings):
+            return sections
+        for model in self._choose_models(server.findings):
+            sections.append(Section(f"Model {model} on {upstream.name}", []))
+            try:
+                sections[-1].findings.extend(await self._interview(model))
+            except Refusal as refusal:
+                advice = "If it is only busy, or loading the model, raise --timeout." if refusal.status == 504 else ""
+                sections[-1].findings.append(problem(refusal.message, advice))
+                break
+        return sections
+
+    async def _reach(self, findings: list[Finding]) -> bool:
+        upstream = self.upstream
+        try:
+            answer = await upstream.ask("GET", MODELS, None, self.credentials or {}, self.seconds, MAX_LISTING)
+        except Failure as failure:
+            findings.append(problem(f"It {failure.cause}.", _how_to_reach(failure)))
+            return False
+        sample = Sample(answer.status, answer.body)
+        if answer.status in _DENIED:
+            findings.append(self._denied(sample))
+            return False
+        if answer.status >= 500 and answer.status != 501:
+            findings.append(problem(f"It is not ready ({sample.complaint})."))
+            return False
+        catalog = upstream.catalog = read_catalog(answer.body, answer.headers) if answer.status == 200 else None
+        upstream.recognise(catalog.kind if catalog else kind_by_headers(answer.headers))
+        looks = "answers" if upstream.kind == UNKNOWN else f"looks like {upstream.kind}"
+        lists = f"lists {_some(list(catalog.entries))}" if catalog else f"has no model list at {MODELS}"
+        findings.append(ok(f"It {looks}, and {lists}."))
+        return True
+
+    def _choose_models(self, findings: list[Finding]) -> list[str]:
+        upstream = self.upstream
+        if self.only_models:
+            takes_any = upstream.settings.models is None and (len(self.pool.upstreams) == 1 or not upstream.catalog)
+            return [model for model in self.only_models if takes_any or _among(model, upstream.models)]
+        if not upstream.models:
+            findings.append(problem("It has no model to try.", "Load one, or name it with --model or under `models`."))
+        # Ollama loads a model in order to answer, which may evict one that is in use.
+        most = 1 if upstream.kind == "ollama" and upstream.settings.models is None else MOST_MODELS
+        if skipped := upstream.models[most:]:
+            findings.append(warning(f"Not tried: {_some(skipped)}.", "Choose models with --model."))
+        return upstream.models[:most]
+
+    async def _interview(self, model: str) -> list[Finding]:
+        upstream = self.upstream
+        interviewer = Interviewer(self.pool, upstream, model, self.credentials or {}, self.counter, self.seconds)
+        interview = await interviewer.interview()
+        first = interview.first
+        if first.answered:
+            configured = self.pool.config.model(model).tokenizer is not None
+            return diagnose(interview, upstream.settings, model, configured, self.counter.has_tokenizer(model))
+        if first.status in _DENIED:
+            return [self._denied(first)]
+        if not upstream.catalog or not _among(model, list(upstream.catalog.entries)):
+            advice = "Check the model's name and the upstream's `url`."
+            return [problem(f"It does not list this model, and refused a chat with it ({first.complaint}).", advice)]
+        text = f"It answers no chat, completion or embedding for this model ({first.complaint})."
+        if first.status in _WRONG_KIND_OF_MODEL:
+            return [warning(text, "That is to be expected of a rerank or speech model, whose usage is not checked.")]
+        return [problem(text)]
+
+    def _denied(self, sample: Sample) -> Finding:
+        if self.upstream.settings.api_key:
+            return problem(f"It refused its key ({sample.status}).", "Correct this upstream's `api_key`.")
+        if self.credentials is None:
+            advice = "Set this upstream's `api_key`: tenants' keys never travel upstream."
+        elif self.credentials:
+            return problem(f"It refused the key ({sample.status}).", "Put one that it accepts in TALLYGATE_API_KEY.")
+        else:
+            advice = "If clients hold the key, put it in TALLYGATE_API_KEY for this check. If not, set `api_key`."
+        return problem(f"It wants a key ({sample.status}).", advice)
+
+
+def _how_to_reach(failure: Failure) -> str:
+    if "certificate" in failure.cause:
+        return "If a private CA signed it, set this upstream's `ca_file`."
+    if failure.fault is Fault.BROKEN or "TLS" in failure.cause:
+        return "Check the URL's port, and whether it should begin with http or https."
+    return "Check that the server is running, and its URL."
+
+
+def _among(model: str, names: list[str]) -> bool:
+    return model in names or other_spelling(model) in names
+
+
+def _some(models: list[str]) -> str:
+    more = f" and {len(models) - MOST_MODELS} more" if len(models) > MOST_MODELS else ""
+    return ", ".join(models[:MOST_MODELS]) + more or "no models"
