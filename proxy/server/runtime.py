@@ -20,12 +20,12 @@ _SWITCH_SECONDS = 0.0002
 _FILE_LIMITS = (1 << 20, 10240)  # macOS calls its hard limit infinite, and may still refuse the first
 _RESERVED_FILES = 64  # the ledger, Redis, health checks, the admin port
 
-_YOUNG_EVERY_SECONDS = 0.2
-_YOUNG_OBJECTS = 10_000
-_QUIET_CONNECTIONS = 200
-_FULL_SOONEST_SECONDS = 10
-_FULL_LATEST_SECONDS = 900
-_FULL_SHARE_OF_TIME = 0.001
+_YOUNG_EVERY_SECONDS = 0.1
+_YOUNG_OBJECTS = 5_000
+_REVIEW_EVERY_SECONDS = 10
+_QUIET_CONNECTIONS = 50
+_FULL_SHARE_OF_TIME = 0.0002
+_BLOCKS_A_CONNECTION = 600  # about twice what an open stream holds
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -59,14 +59,22 @@ class Collector:
     """Schedules garbage collection, because Python's own schedule would stop all streams to walk all of them.
 
     What start-up made is never walked again. Young objects are collected by the clock: Python counts allocations less
-    frees, so steady traffic would let them pile up unnoticed. The full walk waits for a quiet moment, if one comes.
+    frees, so steady traffic would let them pile up unnoticed. The full walk waits for a quiet moment, unless memory has
+    grown by more than the open connections explain.
     """
 
-    def __init__(self, connections: Callable[[], int], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        connections: Callable[[], int],
+        clock: Callable[[], float] = time.monotonic,
+        blocks: Callable[[], int] = sys.getallocatedblocks,
+    ) -> None:
         self._connections = connections
         self._clock = clock
-        self._last_full = clock()
-        self._rest: float = _FULL_SOONEST_SECONDS
+        self._blocks = blocks
+        self._live_blocks = blocks()
+        self._next_review = clock() + _REVIEW_EVERY_SECONDS
+        self._rested_at = 0.0
 
     async def run(self) -> None:
         gc.freeze()
@@ -77,11 +85,17 @@ class Collector:
 
     def collect(self) -> None:
         began = self._clock()
-        rest = self._rest if self._connections() <= _QUIET_CONNECTIONS else _FULL_LATEST_SECONDS
-        if began - self._last_full < rest:
+        if not self._full_is_due(began):
             gc.collect(1)
             return
         gc.collect()
-        self._last_full = self._clock()
-        earned = (self._last_full - began) / _FULL_SHARE_OF_TIME
-        self._rest = min(max(earned, _FULL_SOONEST_SECONDS), _FULL_LATEST_SECONDS)
+        self._live_blocks = self._blocks()
+        self._rested_at = began + (self._clock() - began) / _FULL_SHARE_OF_TIME
+
+    def _full_is_due(self, now: float) -> bool:
+        if now < self._next_review:
+            return False
+        self._next_review = now + _REVIEW_EVERY_SECONDS
+        connections = self._connections()
+        swollen = self._blocks() > 2 * self._live_blocks + _BLOCKS_A_CONNECTION * connections
+        return swollen or (connections <= _QUIET_CONNECTIONS and now >= self._rested_at)

@@ -20,19 +20,23 @@ def only_scheduled_collections():
     gc.unfreeze()
 
 
-@pytest.mark.parametrize(("connections", "freed_after"), [(10, 10), (5000, 900)])
-def test_young_garbage_goes_at_once_and_old_garbage_at_a_quiet_moment_or_at_last(connections, freed_after):
-    now = 0
-    collector = Collector(lambda: connections, lambda: now)
+@pytest.mark.parametrize(
+    ("connections", "grown_to", "walked"),
+    [(10, 300_000, True), (5000, 1_700_000, False), (5000, 4_000_000, True)],
+    ids=["quiet", "busy", "busy and swollen"],
+)
+def test_young_garbage_goes_at_once_and_old_garbage_when_quiet_or_swollen(connections, grown_to, walked):
+    now, blocks = 0, 300_000
+    collector = Collector(lambda: connections, lambda: now, lambda: blocks)
     knot = Knot()
     old, young = weakref.ref(knot), weakref.ref(Knot())
     collector.collect()
     assert young() is None
 
     del knot
-    now = freed_after - 1
     collector.collect()
     assert old() is not None
-    now = freed_after
+
+    now, blocks = 3600, grown_to
     collector.collect()
-    assert old() is None
+    assert (old() is None) == walked
