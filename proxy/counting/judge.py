@@ -115,7 +115,7 @@ class Case(Struct):
 
     def _generated(self, choice: Choice, visible: int, source: Source) -> int:
         if choice.finish is Finish.STOP:
-            return visible + 1
+            return visible if visible == self.cap else visible + 1  # some servers say `stop` at the cap too
         if choice.finish is Finish.LENGTH and self.cap:
             # `length` also means a full context, so the cap is believed only if the text is about that long.
             slack = 3 + self.cap * (0.05 if source is Source.TOKENIZER else 0.4)

@@ -8,6 +8,8 @@ This is the only module that leans on how aiohttp reads a body, and the plain lo
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 from aiohttp import ClientError, ClientResponse, StreamReader
@@ -15,6 +17,8 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError
 
 Step: TypeAlias = Callable[[bytes], bool]  # takes the next bytes, and says whether to stop
+
+RECHECK_SECONDS = 1.0
 
 
 class BrokeOff(Exception):
@@ -34,7 +38,6 @@ class Pump:
 
     async def run(self, step: Step, deadline: float | None = None) -> bool:
         """Returns when `step` asks to stop or at the deadline, or with True at the body's end."""
-        self._step = step
         while not self._content.at_eof():
             if data := self._take():
                 if step(data):
@@ -42,7 +45,7 @@ class Pump:
                 continue
             self._last_read = self._loop.time()
             try:
-                if await self._wait(deadline):
+                if await self._wait(step, deadline):
                     return False
             except TimeoutError:
                 if deadline is not None:
@@ -50,22 +53,22 @@ class Pump:
                 raise BrokeOff(f"sent nothing for {self._idle_seconds:g} s", silent=True) from None
         return True
 
-    async def _wait(self, deadline: float | None) -> bool:
+    async def _wait(self, step: Step, deadline: float | None) -> bool:
         """Waits for more, and may handle any amount of it. Whether `step` asked to stop."""
         async with asyncio.timeout_at(deadline) as timeout:
             self._watch = None if deadline else self._loop.call_later(self._idle_seconds, self._check_idle, timeout)
             try:
                 if transport := tappable(self._response):
-                    return await Tap(transport, self._content, self._on_data).stopped()
+                    return await Tap(transport, self._content, partial(self._on_data, step)).stopped()
                 data = await self._read()
-                return bool(data) and self._step(data)
+                return bool(data) and step(data)
             finally:
                 if self._watch:
                     self._watch.cancel()
 
-    def _on_data(self, data: bytes) -> bool:
+    def _on_data(self, step: Step, data: bytes) -> bool:
         self._last_read = self._loop.time()
-        return self._step(data)
+        return step(data)
 
     def _check_idle(self, timeout: asyncio.Timeout) -> None:
         # One timer that looks back, rather than one set anew for every chunk.
@@ -89,7 +92,11 @@ class Pump:
 
     async def _read(self) -> bytes:
         try:
-            return await self._content.readany()
+            while True:
+                # aiohttp closes on a malformed chunk without waking the reader; only a new read finds that out.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(RECHECK_SECONDS):
+                        return await self._content.readany()
         except (ClientError, HttpProcessingError, OSError, RuntimeError) as error:
             if self._content.exception() is None:
                 raise BrokeOff("broke off its answer") from error
@@ -128,8 +135,10 @@ class Tap(asyncio.Protocol):
             return
         content = self._content
         try:
-            body = b"" if content.exception() else content.read_nowait()
-            stop = bool(body) and self._step(body)
+            stop = False
+            # Reading can make aiohttp parse more of what it was given.
+            while not stop and not content.exception() and (body := content.read_nowait()):
+                stop = self._step(body)
         except Exception as error:  # noqa: BLE001 - raised in the task
             self._result.set_exception(error)
         else:

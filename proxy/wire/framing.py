@@ -13,9 +13,11 @@ MAX_EVENT_BYTES = 32 << 20
 
 # After CR LF CR we wait one byte for the LF that must follow; after any other final CR the event is whole.
 _BLANK_LINE = re.compile(rb"\n\n|\r\r|\r\n\r(?:\n|(?=[^\n]))|(?<!\r)\n\r")
+_PLAIN_BLANK_LINE = re.compile(rb"\n\n")  # many times quicker to search for
 _LINE_END = re.compile(rb"[\r\n]")
 _NEWLINE = re.compile(rb"\n")
 _FILLER_STARTS = b":\r\n"
+_CR = ord("\r")
 
 
 class Overrun(Exception):
@@ -73,16 +75,17 @@ class EventFramer(Framer):
     """Server-sent events. A comment or blank line between events stands alone, so keep-alives never wait."""
 
     terminator = b"\n\n"
+    _uses_cr = False
 
     def feed(self, data: bytes) -> list[bytes]:
-        # Nearly every read is exactly one event.
-        if not self._buffer and 0 < data.find(b"\n\n") == len(data) - 2 and data[0] not in _FILLER_STARTS:  # noqa: SIM102
-            if 13 not in data:
-                return [data]
+        if _CR in data:
+            self._uses_cr = True
+        elif not self._buffer and 0 < data.find(b"\n\n") == len(data) - 2 and data[0] not in _FILLER_STARTS:
+            return [data]  # nearly every read is exactly one event
         return self._split(data)
 
     def payload(self, event: bytes) -> bytes | None:
-        if event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2 and 13 not in event:
+        if event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2 and _CR not in event:
             return event[6:].rstrip(b"\n")
         lines = [line[5:].removeprefix(b" ") for line in _lines(event) if line.startswith(b"data:")]
         return b"\n".join(lines) if lines else None
@@ -99,7 +102,9 @@ class EventFramer(Framer):
         return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % payload
 
     def _end_pattern(self) -> re.Pattern[bytes]:
-        return _LINE_END if self._buffer[0] in _FILLER_STARTS else _BLANK_LINE
+        if self._buffer[0] in _FILLER_STARTS:
+            return _LINE_END
+        return _BLANK_LINE if self._uses_cr else _PLAIN_BLANK_LINE
 
 
 class LineFramer(Framer):
