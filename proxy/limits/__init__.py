@@ -1,0 +1,21 @@
+"""Limits that hold: reserve before forwarding, extend while streaming, settle to the billed count.
+
+meter    one limit of one scope (the tenant, a key or a model): a rate, a number of slots, or a quota
+claim    what one request asks of all its meters, granted or refused in one atomic step
+hold     a granted claim. It is a lease, so a dead process's holds expire
+tally    one process's running total of what it has billed to a tenant. Every ledger record names its tally, and a
+         store keeps the largest figure it has heard for each, so a total can be sent again, or rebuilt from the
+         ledger, without being lost or doubled
+store    the state of the meters: memory.py is the specification, and lua/ does the same in Redis
+keeper   takes a claim to the right store: this process's, or Redis with this process's share as the fallback
+"""
+
+from proxy.limits.claims import Ask
+from proxy.limits.hold import Hold
+from proxy.limits.limiter import Limiter
+from proxy.limits.link import RedisAway, RedisLink
+from proxy.limits.model import Kind, Measure
+from proxy.limits.restore import SpendingSource
+from proxy.limits.standing import Gauge
+
+__all__ = ["Ask", "Gauge", "Hold", "Kind", "Limiter", "Measure", "RedisAway", "RedisLink", "SpendingSource"]

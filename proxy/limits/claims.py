@@ -1,0 +1,88 @@
+"""From what a request says of itself to what it claims, and from what it was granted to the cap it must carry."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from proxy.caller import Caller
+from proxy.limits.model import Answer, Claim, Flow, Shape, Step
+from proxy.limits.rules import rooms
+from proxy.limits.terms import Terms
+from proxy.usage import Tariff, Usage
+
+STREAM_SLICE = 1024  # output tokens that a stream holds at a time, far from a quota's end
+RATE_SLICE = 128  # output tokens that a request takes from a rate ahead of generating them
+ASSUMED_CONTEXT = 32_768
+MAX_TOKENS = 10**10  # of one request, in a hold or a rate: it keeps the scripts' doubles exact
+
+
+class Ask(Struct, kw_only=True, gc=False):
+    id: str
+    time_ms: int
+    caller: Caller
+    model: str
+    tariff: Tariff
+    prompt_likely: int
+    prompt_at_most: int
+    count_prompt: Callable[[], Awaitable[int]]  # the tokenizer's count, which is asked for only when it matters
+    stream: bool
+    choices: int  # 0 when nothing is generated
+    cap: int | None  # the client's, for each choice
+    context_window: int | None = None
+    audio_ms: int = 0
+
+
+def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim:
+    """`counted` is the prompt's real length, once it is known."""
+    likely, at_most = (ask.prompt_likely, ask.prompt_at_most) if counted is None else (counted, counted)
+    cap = _client_cap(ask)
+    whole = min(_longest_answer(ask, cap) * ask.choices, MAX_TOKENS)
+    flow = Flow(1, min(likely, MAX_TOKENS), min(whole, rate_slice(terms)))
+    if not terms.quotas:
+        return Claim(Step.ADMIT, flow)
+    least = min(ask.choices, whole)
+    if ask.stream:
+        # A stream is measured by its bytes until a quota is tight, so a short one needs more than its cap.
+        shape, most = Shape.STREAM, max(least, min(whole if exact else 8 * whole, STREAM_SLICE))
+    else:
+        shape, most = Shape.UNCAPPED if cap is None else Shape.CAPPED, whole
+    tariff = ask.tariff
+    by_the_second = ask.audio_ms and tariff.audio_ms is not None
+    cost = max(tariff.cost(Usage(at_most, 0, cached), ask.audio_ms) for cached in (0, at_most))
+    return Claim(Step.ADMIT, flow, shape, exact, at_most, cost, 0 if by_the_second else tariff.output, least, most)
+
+
+def rate_slice(terms: Terms) -> int:
+    return max(1, min(RATE_SLICE, terms.output_rate.limit // 16)) if terms.output_rate else 0
+
+
+def cap_for(ask: Ask, claim: Claim, answer: Answer) -> int | None:
+    """The cap to write into the request, for each choice; None to leave it alone."""
+    if not claim.most or not (ask.stream or claim.exact):
+        return None
+    cap = _client_cap(ask)
+    bounds = [bound for bound in (cap, _context_left(ask, claim)) if bound is not None]
+    if ask.stream:
+        affordable = rooms(claim, answer.meters, answer.readings)[0] // ask.choices
+        return max(1, affordable) if bounds and affordable < min(bounds) else None
+    granted = max(1, answer.output // ask.choices)
+    return granted if granted == cap else min([granted, *bounds])
+
+
+def _client_cap(ask: Ask) -> int | None:
+    """Servers read a cap of zero or less as no cap, or refuse it."""
+    return ask.cap if ask.cap is not None and ask.cap > 0 else None
+
+
+def _longest_answer(ask: Ask, cap: int | None) -> int:
+    if cap is None:
+        return ask.context_window or ASSUMED_CONTEXT
+    return min(cap, ask.context_window or cap)
+
+
+def _context_left(ask: Ask, claim: Claim) -> int | None:
+    """vLLM refuses a cap that does not fit beside the prompt, whose count here may be a little low."""
+    if ask.context_window is None:
+        return None
+    left = ask.context_window - claim.prompt_tokens
+    return max(left - claim.prompt_tokens // 16 - 16, left // 2) if left > 1 else None

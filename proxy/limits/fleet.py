@@ -1,0 +1,131 @@
+"""What a process that uses Redis does between requests.
+
+It brings the link back, says that it is alive and learns how many others are, renews its leases, and tells Redis what
+its ledger knows: whenever Redis may have lost something, and a little after any use, which is also how the
+`interrupted` records of a dead process reach a quota.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from itertools import islice, takewhile
+from urllib.parse import unquote
+
+from proxy.limits.books import Booking, Books
+from proxy.limits.keeper import steady_clock_ms
+from proxy.limits.link import RedisAway
+from proxy.limits.periods import Period
+from proxy.limits.restore import Restorer
+from proxy.limits.shared import SharedKeeper
+
+log = logging.getLogger(__name__)
+
+_BEAT_SECONDS = 0.5
+_RESTORE_PAUSE = 0.01  # between tenants, so that the ledger is left for requests
+_RECONCILE_LEASES = 4
+_AT_ONCE = 100  # renewals in one loop turn
+
+
+class Fleet:
+    def __init__(
+        self, keeper: SharedKeeper, books: Books, restorer: Restorer, today: Callable[[], tuple[Period, Period]]
+    ) -> None:
+        self._keeper = keeper
+        self._link = link = keeper.link
+        self._books = books
+        self._restorer = restorer
+        self._today = today
+        self._lease_ms = round(link.settings.lease * 1000)
+        self._interval = min(_BEAT_SECONDS, link.settings.lease / 6)
+        self._workers = keeper.shares.processes
+        self._roll = f"{link.prefix}:{{:fleet}}:processes"
+        self._script = link.script("heartbeat")
+        self._cursor = b"0-0"  # from the beginning: what this ledger recovered at start-up is news to Redis
+        self._connections = 0
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self._beat()
+        duties = (self._beat, self._follow_master, self._renew, self._reconcile)
+        self._tasks = [asyncio.create_task(self._repeat(duty)) for duty in duties]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._link.post(("ZREM", self._roll, self._keeper.process))
+        await self._link.close()
+
+    async def _repeat(self, duty: Callable[[], Awaitable[None]]) -> None:
+        # On Python 3.11, a socket timeout inside redis-py can swallow a cancellation.
+        while (task := asyncio.current_task()) and not task.cancelling():
+            await asyncio.sleep(self._interval)
+            try:
+                await duty()
+            except Exception:
+                log.exception("Keeping limits in step with Redis failed, and will be tried again")
+
+    async def _beat(self) -> None:
+        link, keeper = self._link, self._keeper
+        if not link.up:
+            await link.connect()
+        reconnected, self._connections = link.connections != self._connections, link.connections
+        if reconnected:
+            self._repair()
+        try:
+            unlisted, processes, entries = await link.call(
+                "EVALSHA",
+                self._script,
+                2,
+                self._roll,
+                keeper.announcements,
+                keeper.process,
+                self._lease_ms,
+                self._cursor,
+            )
+        except RedisAway:
+            return  # the link has logged it
+        if unlisted and not reconnected:  # Redis was emptied
+            self._repair()
+        keeper.shares.processes = max(processes, self._workers)
+        for entry, (tenant, announcer) in entries:
+            self._cursor = entry
+            if announcer.decode() != keeper.process:
+                keeper.remind(unquote(tenant.decode(), errors="surrogatepass"))
+
+    async def _follow_master(self) -> None:
+        if self._link.up:
+            await self._link.follow_master()
+
+    def _repair(self) -> None:
+        """Redis may have missed or lost the latest writes: say everything again."""
+        keeper = self._keeper
+        keeper.renewed = dict.fromkeys(keeper.renewed, 0)
+        for tenant in keeper.billed:
+            keeper.remind(tenant)
+        for tenant in keeper.shares.tenants:
+            if book := self._books.get(tenant):
+                book.restored = False
+
+    async def _renew(self) -> None:
+        while stale := self._stale_bookings():
+            for booking in stale:
+                self._keeper.keep(booking)
+            await asyncio.sleep(0)
+
+    def _stale_bookings(self) -> list[Booking]:
+        before = steady_clock_ms() - self._lease_ms // 3
+        return [booking for booking, at in islice(self._keeper.renewed.items(), _AT_ONCE) if at < before]
+
+    async def _reconcile(self) -> None:
+        keeper = self._keeper
+        before = steady_clock_ms() - _RECONCILE_LEASES * self._lease_ms
+        for tenant, _ in list(takewhile(lambda item: item[1] < before, keeper.billed.items())):
+            keeper.remind(tenant)
+        while keeper.due and self._link.up:
+            tenant = next(iter(keeper.due))
+            del keeper.due[tenant]
+            keeper.billed.pop(tenant, None)
+            if not await self._restorer.restore(tenant, self._today()):
+                keeper.billed[tenant] = steady_clock_ms()
+            await asyncio.sleep(_RESTORE_PAUSE)

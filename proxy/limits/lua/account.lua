@@ -1,0 +1,94 @@
+-- One tenant's rates, leases and spending: _Account and _Spent in memory.py. docs/limits.md describes the keys.
+
+local MINUTE_MS = 60000
+local IDLE_SECONDS = 3600
+local SPENT_SECONDS = {3 * 86400, 35 * 86400} -- a day's and a month's, from the last write
+local SWEPT = 1000 -- expired leases in one call
+
+local function clock(injected)
+  if injected ~= cjson.null then return injected end
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function meters_of(json)
+  local meters = cjson.decode(json)
+  for index, m in ipairs(meters) do
+    meters[index] = {key = m[1], kind = m[2], measure = m[3], limit = m[4], scope = m[5], period = m[6]}
+  end
+  return meters
+end
+
+local function flow_of(flow, measure)
+  if measure == 'requests' then return flow[1] end
+  if measure == 'tokens' then return flow[2] + flow[3] end
+  return measure == 'input' and flow[2] or flow[3]
+end
+
+local function unrefilled(state, rate, now)
+  local stored = redis.call('HGET', state, 'rate:' .. rate.key)
+  if not stored then return 0 end
+  local used, at = stored:match('(%d+) (%d+)')
+  return math.max(0, used - math.max(0, now - at) * rate.limit)
+end
+
+local function take(state, meters, before, after, now)
+  for _, meter in ipairs(meters) do
+    local more = meter.kind == 'rate' and flow_of(after, meter.measure) - flow_of(before, meter.measure) or 0
+    if more ~= 0 then
+      local used = math.max(0, (meter.used or unrefilled(state, meter, now)) + more * MINUTE_MS)
+      redis.call('HSET', state, 'rate:' .. meter.key, string.format('%.0f %.0f', used, now))
+    end
+  end
+  redis.call('EXPIRE', state, IDLE_SECONDS)
+end
+
+local function lease_of(state, request)
+  local stored = redis.call('HGET', state, 'hold:' .. request)
+  return stored and cjson.decode(stored)
+end
+
+local function set_held(state, key, amount)
+  if is_zero(amount) then
+    redis.call('HDEL', state, 'held:' .. key)
+  else
+    redis.call('HSET', state, 'held:' .. key, text_of(amount))
+  end
+end
+
+local function release(state, leases, request)
+  local lease = lease_of(state, request)
+  for key, amount in pairs(lease and lease.holdings or {}) do
+    set_held(state, key, excess(wide(redis.call('HGET', state, 'held:' .. key)), wide(amount)))
+  end
+  redis.call('HDEL', state, 'hold:' .. request)
+  redis.call('ZREM', leases, request)
+end
+
+local function expire(state, leases, now)
+  for _, request in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, SWEPT)) do
+    release(state, leases, request)
+  end
+end
+
+-- A subtotal is {tally, key scope, model scope, tokens, cost}. Only what is new in it reaches the totals.
+local function merge(spent, subtotal)
+  local scopes = {'tenant', subtotal[2], subtotal[3]}
+  local name = table.concat(subtotal, ':', 1, 3)
+  local fields = {'tokens:tally:' .. name, 'cost:tally:' .. name}
+  for _, scope in ipairs(scopes) do
+    fields[#fields + 1] = 'tokens:' .. scope
+    fields[#fields + 1] = 'cost:' .. scope
+  end
+  local stored, changes = redis.call('HMGET', spent, unpack(fields)), {}
+  for measure = 1, 2 do
+    local more = excess(wide(subtotal[3 + measure]), wide(stored[measure]))
+    if not is_zero(more) then
+      for index = measure, #fields, 2 do
+        changes[#changes + 1] = fields[index]
+        changes[#changes + 1] = text_of(plus(wide(stored[index]), more))
+      end
+    end
+  end
+  if #changes > 0 then redis.call('HSET', spent, unpack(changes)) end
+end

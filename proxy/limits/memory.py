@@ -1,0 +1,178 @@
+"""The store in plain Python: the specification of the scripts in lua/, and the store itself when Redis is not in use.
+
+- A refused claim changes nothing.
+- A hold and what a request has taken from the rates only grow until it is settled, so claims may repeat or come late.
+- A settled request stays settled: what is said of it afterwards is ignored.
+- What is spent is the sum, over tallies, of the largest subtotal heard.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from proxy.limits.model import (
+    MINUTE_MS,
+    TENANT_SCOPE,
+    Answer,
+    Charge,
+    Claim,
+    Flow,
+    Kind,
+    Measure,
+    Meter,
+    Reading,
+    Step,
+    Subtotal,
+    Verdict,
+)
+from proxy.limits.periods import Period
+from proxy.limits.rules import decide
+from proxy.limits.terms import Terms
+
+_SETTLED_REMEMBERED = 10_000
+_PERIOD_KEPT_MS = 2 * 86_400_000  # after its end, for requests that began in it
+_NO_FLOW = Flow()
+
+
+class _Lease(Struct, frozen=True, gc=False):
+    expires_ms: int
+    output: int
+    holdings: dict[str, int]
+
+
+_NO_LEASE = _Lease(0, 0, {})
+
+
+@dataclass(slots=True)
+class _Spent:
+    restored: bool = False
+    subtotals: dict[str, tuple[int, int]] = field(default_factory=dict)
+    totals: defaultdict[tuple[Measure, str], int] = field(default_factory=lambda: defaultdict(int))
+
+    def merge(self, subtotal: Subtotal) -> None:
+        name = subtotal.name
+        tokens, cost = self.subtotals.get(name, (0, 0))
+        more_tokens, more_cost = max(0, subtotal.tokens - tokens), max(0, subtotal.cost - cost)
+        self.subtotals[name] = (tokens + more_tokens, cost + more_cost)
+        for scope in (TENANT_SCOPE, subtotal.key_scope, subtotal.model_scope):
+            self.totals[Measure.TOKENS, scope] += more_tokens
+            self.totals[Measure.COST, scope] += more_cost
+
+
+@dataclass(slots=True)
+class _Account:
+    rates: dict[str, tuple[int, int]] = field(default_factory=dict)  # by meter: (used, as of when)
+    flows: dict[str, Flow] = field(default_factory=dict)  # by open request
+    leases: OrderedDict[str, _Lease] = field(default_factory=OrderedDict)  # by open request, soonest to expire first
+    held: dict[str, int] = field(default_factory=dict)  # by meter: the sum of the leases' holdings
+    periods: dict[Period, _Spent] = field(default_factory=dict)
+
+    def spent(self, period: Period) -> _Spent:
+        if (spent := self.periods.get(period)) is None:
+            cutoff = period.start_ms - _PERIOD_KEPT_MS
+            self.periods = {old: kept for old, kept in self.periods.items() if old.end_ms > cutoff}
+            spent = self.periods[period] = _Spent()
+        return spent
+
+    def read(self, meter: Meter, own: _Lease, now: int) -> Reading:
+        if meter.kind is Kind.RATE:
+            return Reading(self._unrefilled(meter, now))
+        used = self.spent(meter.period).totals[meter.measure, meter.scope] if meter.period else 0
+        return Reading(used, self.held.get(meter.key, 0) - own.holdings.get(meter.key, 0))
+
+    def take(self, meters: Iterable[Meter], before: Flow, after: Flow, now: int) -> None:
+        for meter in meters:
+            if meter.kind is Kind.RATE and (more := after.of(meter.measure) - before.of(meter.measure)):
+                self.rates[meter.key] = (max(0, self._unrefilled(meter, now) + more * MINUTE_MS), now)
+
+    def hold(self, request: str, lease: _Lease) -> None:
+        self.release(request)
+        self.leases[request] = lease
+        for key, amount in lease.holdings.items():
+            self.held[key] = self.held.get(key, 0) + amount
+
+    def release(self, request: str) -> None:
+        for key, amount in self.leases.pop(request, _NO_LEASE).holdings.items():
+            if rest := self.held.pop(key, 0) - amount:
+                self.held[key] = rest
+
+    def expire(self, now: int) -> None:
+        while self.leases and self.leases[oldest := next(iter(self.leases))].expires_ms <= now:
+            self.release(oldest)
+
+    def _unrefilled(self, rate: Meter, now: int) -> int:
+        used, then = self.rates.get(rate.key, (0, now))
+        return max(0, used - max(0, now - then) * rate.limit)
+
+
+class MemoryStore:
+    """It keeps an account for each tenant until told to forget it."""
+
+    def __init__(self, lease_ms: int, clock: Callable[[], int]) -> None:
+        self._lease_ms = lease_ms
+        self._clock = clock
+        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._settled: OrderedDict[str, None] = OrderedDict()
+
+    def claim(self, terms: Terms, request: str, claim: Claim) -> Answer:
+        account, meters, now = self._accounts[terms.tenant], terms.meters, self._clock()
+        account.expire(now)
+        own = account.leases.get(request, _NO_LEASE)
+        readings = [account.read(meter, own, now) for meter in meters]
+        if claim.step is not Step.KEEP and not self._restored(account, terms):
+            return Answer(Verdict.UNRESTORED, 0, meters, readings)
+        if claim.step is Step.PEEK or request in self._settled:
+            return Answer(Verdict.GRANTED, 0, meters, readings)
+
+        if claim.step is Step.KEEP or (claim.step is Step.ADMIT and request in account.flows):
+            verdict, output = Verdict.GRANTED, claim.least
+        else:
+            verdict, output = decide(claim, meters, readings, len(account.leases) - (own is not _NO_LEASE))
+        if verdict is Verdict.GRANTED:
+            output = max(output, own.output)
+            before = account.flows.get(request, _NO_FLOW)
+            after = account.flows[request] = claim.flow if claim.flow.output >= before.output else before
+            account.take(meters, before, after, now)
+            account.hold(request, _Lease(now + self._lease_ms, output, _holdings(meters, claim, output)))
+        return Answer(verdict, output, meters, readings)
+
+    def settle(self, terms: Terms, request: str, charge: Charge) -> None:
+        account = self._accounts[terms.tenant]
+        if charge.subtotals:
+            account.spent(terms.day).merge(charge.subtotals[0])
+            account.spent(terms.month).merge(charge.subtotals[1])
+        if request in self._settled:
+            return
+        self._settled[request] = None
+        if len(self._settled) > _SETTLED_REMEMBERED:
+            self._settled.popitem(last=False)
+        account.release(request)
+        account.take(terms.meters, account.flows.pop(request, _NO_FLOW), charge.flow, self._clock())
+
+    def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> bool:
+        """Whether this was the first that the store heard from a ledger about the period."""
+        spent = self._accounts[tenant].spent(period)
+        for subtotal in subtotals:
+            spent.merge(subtotal)
+        first, spent.restored = not spent.restored, True
+        return first
+
+    def forget(self, tenant: str) -> None:
+        self._accounts.pop(tenant, None)
+
+    @staticmethod
+    def _restored(account: _Account, terms: Terms) -> bool:
+        return all(quota.period and account.spent(quota.period).restored for quota in terms.quotas)
+
+
+def _holdings(meters: Iterable[Meter], claim: Claim, output: int) -> dict[str, int]:
+    holdings = {}
+    for meter in meters:
+        if meter.kind is Kind.SLOTS:
+            holdings[meter.key] = 1
+        elif meter.kind is Kind.QUOTA:
+            fixed, unit = claim.demand(meter.measure)
+            holdings[meter.key] = fixed + unit * output
+    return holdings

@@ -1,0 +1,149 @@
+"""What is said to a store, and what it answers.
+
+Every amount is an absolute figure for its request or its tally, never an increment: saying it twice changes nothing.
+The order of the fields of an `array_like` struct, and the values of the enums, are shared with the scripts in lua/.
+"""
+
+from enum import IntEnum, StrEnum
+from functools import lru_cache
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from proxy.limits.periods import Period
+
+MINUTE_MS = 60_000
+TENANT_SCOPE = "tenant"
+
+
+class Kind(StrEnum):
+    RATE = "rate"
+    SLOTS = "slots"
+    QUOTA = "quota"
+
+
+class Measure(StrEnum):
+    REQUESTS = "requests"
+    TOKENS = "tokens"
+    INPUT = "input"
+    OUTPUT = "output"
+    COST = "cost"
+
+
+class Meter(Struct, frozen=True, gc=False):
+    key: str  # unique within the tenant
+    name: str  # the config key, such as tokens_per_day
+    scope: str
+    kind: Kind
+    measure: Measure
+    limit: int
+    period: Period | None = None
+
+
+class Step(IntEnum):
+    PEEK = 0  # take nothing
+    ADMIT = 1  # check every meter
+    EXTEND = 2  # check the quotas
+    KEEP = 3  # check nothing: renew the lease, or put back a hold that the store has lost
+
+
+class Shape(IntEnum):
+    STREAM = 0  # can come back for more
+    CAPPED = 1  # a non-stream with the client's own cap
+    UNCAPPED = 2
+
+
+class Flow(Struct, frozen=True, gc=False, array_like=True):
+    """What a request takes from the rates."""
+
+    requests: int = 0
+    input: int = 0
+    output: int = 0
+
+    def of(self, measure: Measure) -> int:
+        if measure is Measure.REQUESTS:
+            return self.requests
+        if measure is Measure.TOKENS:
+            return self.input + self.output
+        return self.input if measure is Measure.INPUT else self.output
+
+
+class Claim(Struct, frozen=True, gc=False, array_like=True):
+    """The store grants between `least` and `most` output tokens, and holds them and the prompt against each quota."""
+
+    step: Step
+    flow: Flow = Flow()
+    shape: Shape = Shape.STREAM
+    exact: bool = False  # the figures are counts, not upper bounds
+    prompt_tokens: int = 0
+    prompt_cost: int = 0
+    output_price: int = 0
+    least: int = 0
+    most: int = 0
+
+    def demand(self, measure: Measure) -> tuple[int, int]:
+        """What a quota is asked for: a fixed part, and a part for each output token."""
+        return (self.prompt_cost, self.output_price) if measure is Measure.COST else (self.prompt_tokens, 1)
+
+
+class Verdict(IntEnum):
+    GRANTED = 0
+    BUSY = 1  # a rate or the slots
+    SPENT = 2
+    HELD = 3  # a quota would cover it, but for other open requests
+    RECOUNT = 4  # a quota is too near its end to go by upper bounds
+    UNRESTORED = 5  # the store has not been told what the ledger holds for this period
+
+
+class Reading(Struct, frozen=True, gc=False):
+    """A quota's `used` is what is spent. A rate's is what has yet to refill, in 60,000ths: `limit` of them a ms.
+
+    `held` is what other open requests hold of a quota or of the slots.
+    """
+
+    used: int = 0
+    held: int = 0
+
+
+class Answer(Struct, frozen=True, gc=False):
+    """The readings, one for each meter, are from just before the claim took anything."""
+
+    verdict: Verdict
+    output: int
+    meters: tuple[Meter, ...]
+    readings: list[Reading]
+
+
+class Subtotal(Struct, frozen=True, gc=False):
+    """All that one tally has billed to one key and model in one period."""
+
+    tally: str
+    key_scope: str
+    model_scope: str
+    tokens: int
+    cost: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.tally}:{self.key_scope}:{self.model_scope}"
+
+
+class Charge(Struct, frozen=True, gc=False):
+    """How a request ended. The empty charge gives everything back."""
+
+    flow: Flow = Flow()
+    subtotals: tuple[Subtotal, Subtotal] | None = None  # for its day and its month, itself included
+
+
+@lru_cache(maxsize=4096)
+def escaped(name: str) -> str:
+    """A user's text, with none of the characters that structure a Redis key or field."""
+    return quote(name, safe="/@", errors="surrogatepass")
+
+
+def key_scope(key_id: str) -> str:
+    return f"key:{escaped(key_id)}"
+
+
+def model_scope(model: str) -> str:
+    return f"model:{escaped(model)}"

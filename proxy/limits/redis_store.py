@@ -1,0 +1,62 @@
+"""The store in Redis: the commands that run lua/, and the reading of their replies. memory.py says what they mean."""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.json import encode
+
+from proxy.limits.link import Command, RedisLink
+from proxy.limits.model import Answer, Charge, Claim, Reading, Subtotal, Verdict, escaped
+from proxy.limits.periods import Period
+from proxy.limits.terms import Terms
+
+_VERDICTS = list(Verdict)
+_LONGEST_DAY_MS = 26 * 3_600_000
+
+
+class RedisStore:
+    def __init__(self, link: RedisLink, clock: Callable[[], int] | None) -> None:
+        """Without a clock, time comes from Redis."""
+        self._prefix = link.prefix
+        self._lease_ms = round(link.settings.lease * 1000)
+        self._clock = clock or (lambda: None)
+        self._script = link.script("wide", "account", "rules", "claim", "settle", "restore", "dispatch")
+
+    def claim(self, terms: Terms, request: str, claim: Claim) -> Command:
+        return self._about(terms, request, b"claim", encode((request, self._clock(), claim, self._lease_ms)))
+
+    def settle(self, terms: Terms, request: str, charge: Charge) -> Command:
+        details = (request, self._clock(), charge.flow, _worded(charge.subtotals or ()))
+        return self._about(terms, request, b"settle", encode(details))
+
+    def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> Command:
+        length = 1 if period.end_ms - period.start_ms <= _LONGEST_DAY_MS else 2
+        key = self._key(tenant, f"spent:{period.name}")
+        return ("EVALSHA", self._script, b"1", key, b"restore", length, encode(_worded(subtotals)))
+
+    @staticmethod
+    def answer(terms: Terms, reply: bytes) -> Answer:
+        verdict, output, *numbers = map(int, reply.split())
+        return Answer(_VERDICTS[verdict], output, terms.meters, list(map(Reading, numbers[::2], numbers[1::2])))
+
+    def _about(self, terms: Terms, request: str, operation: bytes, details: bytes) -> Command:
+        state, leases, requests, day, month, meters = terms.encoded or self._encode(terms)
+        keys = (state, leases, requests + request.encode(), day, month)
+        return ("EVALSHA", self._script, b"5", *keys, operation, meters, details)
+
+    def _encode(self, terms: Terms) -> tuple[bytes, ...]:
+        names = ("state", "leases", "request:", f"spent:{terms.day.name}", f"spent:{terms.month.name}")
+        meters = [
+            (meter.key, meter.kind, meter.measure, str(meter.limit), meter.scope, 1 if meter.period == terms.day else 2)
+            for meter in terms.meters
+        ]
+        terms.encoded = (*(self._key(terms.tenant, name) for name in names), encode(meters))
+        return terms.encoded
+
+    def _key(self, tenant: str, name: str) -> bytes:
+        """The braces keep a tenant's keys on one node of a Cluster."""
+        return f"{self._prefix}:{{{escaped(tenant)}}}:{name}".encode()
+
+
+def _worded(subtotals: Iterable[Subtotal]) -> list[tuple[str, ...]]:
+    """Sums go as text, which JSON's numbers would round."""
+    return [(each.tally, each.key_scope, each.model_scope, str(each.tokens), str(each.cost)) for each in subtotals]

@@ -1,0 +1,90 @@
+"""Why a claim was refused, in words, and whether waiting can help."""
+
+from datetime import UTC, datetime
+from urllib.parse import unquote
+
+from proxy.limits.model import TENANT_SCOPE, Answer, Claim, Kind, Measure, Meter, Reading, Verdict
+from proxy.limits.rules import is_spent, room, shortfall
+from proxy.limits.standing import SLOT_RETRY_MS, ceiling
+from proxy.refusal import Refusal
+from proxy.usage import money
+
+_HELD_RETRY_MS = 1000
+_UNAVAILABLE_RETRY_MS = 1000
+
+
+def refusal_of(claim: Claim, answer: Answer) -> Refusal:
+    pairs = list(zip(answer.meters, answer.readings, strict=True))
+    if answer.verdict is Verdict.BUSY:
+        waits = [(_wait_ms(claim, meter, reading), meter) for meter, reading in pairs if meter.kind is not Kind.QUOTA]
+        return _busy(*max(waits, key=lambda wait: wait[0]))
+    quotas = [(meter, reading) for meter, reading in pairs if meter.kind is Kind.QUOTA]
+    if answer.verdict is Verdict.SPENT:
+        spent = [pair for pair in quotas if is_spent(claim, *pair)] or quotas
+        return _spent(*max(spent, key=lambda pair: _end_ms(pair[0])))
+    return _held(min(quotas, key=lambda pair: room(claim, pair[0], pair[0].limit - pair[1].used - pair[1].held))[0])
+
+
+def never_fits(meter: Meter, needed: int) -> Refusal:
+    message = f"Request too large for {_title(meter)}: the limit is {meter.limit}, and it needs {needed}."
+    return Refusal(429, "rate_limit_exceeded", message, error_type=_rate_type(meter), limit=meter.name, final=True)
+
+
+def unavailable(cause: str) -> Refusal:
+    message = f"Your limits cannot be checked, because {cause}. Please try again shortly."
+    return Refusal(503, "limits_unavailable", message, retry_after_ms=_UNAVAILABLE_RETRY_MS)
+
+
+def _wait_ms(claim: Claim, meter: Meter, reading: Reading) -> int:
+    short = shortfall(claim, meter, reading)
+    if short <= 0:
+        return 0
+    return SLOT_RETRY_MS if meter.kind is Kind.SLOTS else ceiling(short, meter.limit)
+
+
+def _busy(wait_ms: int, meter: Meter) -> Refusal:
+    message = f"Rate limit reached for {_title(meter)}: the limit is {meter.limit}. {_try_again(wait_ms)}"
+    return Refusal(
+        429, "rate_limit_exceeded", message, error_type=_rate_type(meter), limit=meter.name, retry_after_ms=wait_ms
+    )
+
+
+def _spent(quota: Meter, reading: Reading) -> Refusal:
+    limit, left = _amount(quota, quota.limit), _amount(quota, max(0, quota.limit - reading.used))
+    renewal = datetime.fromtimestamp(_end_ms(quota) // 1000, UTC)
+    message = (
+        f"You exceeded your quota for {_title(quota)}: the limit is {limit}, and the {left} left cannot cover this "
+        f"request. It renews at {renewal:%Y-%m-%dT%H:%M:%SZ}."
+    )
+    return Refusal(429, "insufficient_quota", message, error_type="insufficient_quota", limit=quota.name, final=True)
+
+
+def _held(quota: Meter) -> Refusal:
+    message = (
+        f"What is left of your quota for {_title(quota)} is reserved for now, and will be freed if it is not used. "
+        + _try_again(_HELD_RETRY_MS)
+    )
+    return Refusal(429, "quota_held", message, error_type="tokens", limit=quota.name, retry_after_ms=_HELD_RETRY_MS)
+
+
+def _title(meter: Meter) -> str:
+    if meter.scope == TENANT_SCOPE:
+        return meter.name
+    kind, _, name = meter.scope.partition(":")
+    return f"{meter.name} on {kind} {unquote(name)}"
+
+
+def _try_again(wait_ms: int) -> str:
+    return f"Please try again in {wait_ms / 1000:.3f}".rstrip("0").rstrip(".") + "s."
+
+
+def _rate_type(meter: Meter) -> str:
+    return "requests" if meter.measure is Measure.REQUESTS else "tokens"
+
+
+def _amount(quota: Meter, amount: int) -> str:
+    return f"{money(amount):f}" if quota.measure is Measure.COST else str(amount)
+
+
+def _end_ms(quota: Meter) -> int:
+    return quota.period.end_ms if quota.period else 0

@@ -1,0 +1,78 @@
+"""Telling the store what the ledger knows. It is safe at any moment and any number of times: see `tally`."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Protocol
+
+from proxy.limits.books import Book, Booking
+from proxy.limits.keeper import Keeper
+from proxy.limits.model import Answer, Claim, Subtotal, Verdict, key_scope, model_scope
+from proxy.limits.periods import Period
+from proxy.limits.refusals import unavailable
+from proxy.usage import Spending
+
+log = logging.getLogger(__name__)
+
+_LEDGER_TIMEOUT = 10
+_ATTEMPTS = 4  # Redis may leave, return or be emptied between a restore and the claim that follows it
+
+
+class SpendingSource(Protocol):
+    async def spending(self, tenant: str, since_ms: int) -> list[Spending]: ...
+
+
+class Restorer:
+    def __init__(self, ledger: SpendingSource, keeper: Keeper) -> None:
+        self._ledger = ledger
+        self._keeper = keeper
+
+    async def claim(self, booking: Booking, claim: Claim) -> Answer:
+        """The keeper's answer, from a store that knows what is spent. Raises Refusal (503) if there is none."""
+        book, terms = booking.book, booking.terms
+        if terms.quotas and (book.restoring or not book.restored):
+            await self._restore_once(book, (terms.day, terms.month))
+        for _ in range(_ATTEMPTS):
+            answer = await self._keeper.claim(booking, claim)
+            if answer.verdict is not Verdict.UNRESTORED:
+                return answer
+            if not await self._restore_once(book, (terms.day, terms.month)):
+                break
+        raise unavailable("the ledger cannot be read")
+
+    async def restore(self, tenant: str, periods: Iterable[Period]) -> bool:
+        try:
+            async with asyncio.timeout(_LEDGER_TIMEOUT):
+                found = [(period, await self._ledger.spending(tenant, period.start_ms)) for period in periods]
+        except Exception:
+            log.exception("Could not read from the ledger what tenant %r has spent", tenant)
+            return False
+        for period, spendings in found:
+            self._keeper.restore(tenant, period, [_subtotal(spending) for spending in spendings])
+        return True
+
+    async def _restore_once(self, book: Book, periods: Iterable[Period]) -> bool:
+        """Requests that come together share one reading of the ledger."""
+        if book.restoring is None:
+            book.restored = True  # before reading, so that a record written meanwhile can unset it
+            book.restoring = asyncio.create_task(self._restore_book(book, periods))
+        return await asyncio.shield(book.restoring)
+
+    async def _restore_book(self, book: Book, periods: Iterable[Period]) -> bool:
+        try:
+            succeeded = await self.restore(book.tenant, periods)
+            book.restored = book.restored and succeeded
+            return succeeded
+        finally:
+            book.restoring = None
+
+
+def _subtotal(spending: Spending) -> Subtotal:
+    """Records made while their tenant had no quota name no tally: their ledger file stands for one."""
+    return Subtotal(
+        spending.tally or spending.origin,
+        key_scope(spending.key_id),
+        model_scope(spending.model),
+        spending.prompt_tokens + spending.completion_tokens,
+        spending.cost_picos,
+    )

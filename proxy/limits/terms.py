@@ -1,0 +1,67 @@
+"""The meters that apply to a request: its tenant's, its key's and its model's, on the day it began."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from proxy.caller import Caller
+from proxy.config import Limits
+from proxy.limits.model import TENANT_SCOPE, Kind, Measure, Meter, key_scope, model_scope
+from proxy.limits.periods import Period
+from proxy.usage import PICOS
+
+_LIMITS = {
+    "requests_per_minute": (Kind.RATE, Measure.REQUESTS),
+    "tokens_per_minute": (Kind.RATE, Measure.TOKENS),
+    "input_tokens_per_minute": (Kind.RATE, Measure.INPUT),
+    "output_tokens_per_minute": (Kind.RATE, Measure.OUTPUT),
+    "concurrent_requests": (Kind.SLOTS, Measure.REQUESTS),
+    "tokens_per_day": (Kind.QUOTA, Measure.TOKENS),
+    "tokens_per_month": (Kind.QUOTA, Measure.TOKENS),
+    "cost_per_day": (Kind.QUOTA, Measure.COST),
+    "cost_per_month": (Kind.QUOTA, Measure.COST),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Terms:
+    tenant: str
+    day: Period
+    month: Period
+    meters: tuple[Meter, ...]
+    quotas: tuple[Meter, ...] = ()
+    prompt_rate: Meter | None = None  # the lowest rate that a prompt counts against
+    output_rate: Meter | None = None
+    encoded: tuple[bytes, ...] = ()  # the Redis store's wording of these terms, made once
+
+    def __post_init__(self) -> None:
+        self.quotas = tuple(meter for meter in self.meters if meter.kind is Kind.QUOTA)
+        self.prompt_rate = self._lowest_rate(Measure.INPUT)
+        self.output_rate = self._lowest_rate(Measure.OUTPUT)
+
+    def with_meters(self, meters: Iterable[Meter]) -> "Terms":
+        return Terms(self.tenant, self.day, self.month, tuple(meters))
+
+    def _lowest_rate(self, part: Measure) -> Meter | None:
+        rates = (meter for meter in self.meters if meter.kind is Kind.RATE and meter.measure in (Measure.TOKENS, part))
+        return min(rates, key=lambda meter: meter.limit, default=None)
+
+
+def terms_of(caller: Caller, models: Iterable[str], day: Period, month: Period) -> Terms:
+    scopes = [(TENANT_SCOPE, caller.limits), (key_scope(caller.key_id), caller.key_limits)]
+    scopes += [(model_scope(model), caller.model_limits.get(model)) for model in models]
+    meters = (meter for scope, limits in scopes if limits for meter in _meters(scope, limits, day, month))
+    return Terms(caller.tenant, day, month, tuple(meters))
+
+
+def _meters(scope: str, limits: Limits, day: Period, month: Period) -> Iterator[Meter]:
+    for name, (kind, measure) in _LIMITS.items():
+        if (limit := getattr(limits, name)) is None:
+            continue
+        if kind is not Kind.QUOTA:
+            yield Meter(f"{name}:{scope}", name, scope, kind, measure, limit)
+            continue
+        if measure is Measure.COST:
+            numerator, denominator = limit.as_integer_ratio()
+            limit = numerator * PICOS // denominator
+        period = day if name.endswith("_day") else month
+        yield Meter(f"{name}:{scope}:{period.name}", name, scope, kind, measure, limit, period)
