@@ -48,8 +48,7 @@ class LlamaCpp(InferenceServer):
     def start(self) -> Self:
         model = ["--model", provision.model(), "--alias", "smol", "--threads", 1, "--no-warmup"]
         address = ["--host", "127.0.0.1", "--port", self.port, "--offline", "--no-ui"]
-        env = os.environ | {"OMP_WAIT_POLICY": "passive"}  # threads that spin starve each other on a busy machine
-        self.spawn([provision.llama_cpp() / "llama-server", *model, *address, *self.options], env=env)
+        self.spawn([provision.llama_cpp() / "llama-server", *model, *address, *self.options])
         self.wait_for("/health")
         return self
 

@@ -70,8 +70,8 @@ def inexact(results: list[Result], title: str) -> list[Result]:
 
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
-    # Generating all the chats in one batch takes less than half the time of one after another.
-    options = ["--ctx-size", 256 * len(CHATS), "--cache-ram", 0, "--threads", 2]
+    # Generating all the chats in one batch is several times quicker than one after another.
+    options = ["--kv-unified", "--ctx-size", 6144, "--cache-ram", 0]
     with LlamaCpp(tmp_path_factory.mktemp("llama-cpp"), *options, slots=len(CHATS)) as server:
         yield Recording(server.url)
 

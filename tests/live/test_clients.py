@@ -1,14 +1,17 @@
 """Official clients read through the proxy what they read from the server itself, and that is what is billed."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 
 import ollama
 import openai
 import pytest
 
+from proxy.ledger import Reader, Selection
 from tests.live import clients
-from tests.support import Proxy
+from tests.support import Proxy, eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the completions API, which customers still use
 
 SHARED = [
     clients.openai_chat,
@@ -35,17 +38,22 @@ def proxy_before(tmp_path_factory):
         )
 
 
+def records(proxy):
+    with closing(Reader(proxy.data_dir)) as reader, reader.snapshot() as snapshot:
+        return list(snapshot.records(Selection()))
+
+
 def check_transparent_and_billed(call, server, proxy, stream):
-    earlier = len(proxy.records())
+    earlier = len(records(proxy))
 
     through = call(proxy.url, stream)
 
     text, prompt_tokens, completion_tokens = call(server.url, stream)
     assert text
     assert through == (text, prompt_tokens, completion_tokens)
-    [record] = proxy.records(at_least=earlier + 1)[earlier:]
-    assert (record["prompt_tokens"], record["completion_tokens"]) == (prompt_tokens, completion_tokens)
-    assert (record["outcome"], record["stream"], record["reason"]) == ("completed", stream, None)
+    [record] = eventually(lambda: records(proxy)[earlier:])
+    assert (record.prompt_tokens, record.completion_tokens) == (prompt_tokens, completion_tokens)
+    assert (record.outcome, record.stream, record.reason) == ("completed", stream, None)
 
 
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
