@@ -17,6 +17,7 @@ from proxy.limits.link import RedisAway
 from proxy.limits.periods import Period
 from proxy.limits.restore import Restorer
 from proxy.limits.shared import SharedKeeper
+from proxy.usage import UNLIMITED
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Fleet:
         self._script = link.script("heartbeat")
         self._cursor = b"0-0"  # from the beginning: what this ledger recovered at start-up is news to Redis
         self._connections = 0
+        self._told: dict[str, int] = {}  # the tenants restored lately, and when: a failover could lose that too
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -100,8 +102,8 @@ class Fleet:
     def _repair(self) -> None:
         """Redis may have missed or lost the latest writes: say everything again."""
         keeper = self._keeper
-        keeper.renewed = dict.fromkeys(keeper.renewed, 0)
-        for tenant in keeper.billed:
+        keeper.renewed = dict.fromkeys(keeper.renewed, -UNLIMITED)
+        for tenant in (*keeper.billed, *self._told):
             keeper.remind(tenant)
         for tenant in keeper.shares.tenants:
             if book := self._books.get(tenant):
@@ -120,12 +122,20 @@ class Fleet:
     async def _reconcile(self) -> None:
         keeper = self._keeper
         before = steady_clock_ms() - _RECONCILE_LEASES * self._lease_ms
-        for tenant, _ in list(takewhile(lambda item: item[1] < before, keeper.billed.items())):
+        for tenant in _older(keeper.billed, before):
             keeper.remind(tenant)
+        for tenant in _older(self._told, before):
+            del self._told[tenant]
         while keeper.due and self._link.up:
             tenant = next(iter(keeper.due))
             del keeper.due[tenant]
             keeper.billed.pop(tenant, None)
-            if not await self._restorer.restore(tenant, self._today()):
-                keeper.billed[tenant] = steady_clock_ms()
+            self._told.pop(tenant, None)
+            restored = await self._restorer.restore(tenant, self._today())
+            (self._told if restored else keeper.billed).setdefault(tenant, steady_clock_ms())
             await asyncio.sleep(_RESTORE_PAUSE)
+
+
+def _older(times: dict[str, int], before: int) -> list[str]:
+    """The times are in order."""
+    return list(takewhile(lambda tenant: times[tenant] < before, times))

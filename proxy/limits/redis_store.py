@@ -18,7 +18,7 @@ class RedisStore:
         """Without a clock, time comes from Redis."""
         self._prefix = link.prefix
         self._lease_ms = round(link.settings.lease * 1000)
-        self._clock = clock or (lambda: None)
+        self._clock: Callable[[], int | None] = clock or (lambda: None)
         self._script = link.script("wide", "account", "rules", "claim", "settle", "restore", "dispatch")
 
     def claim(self, terms: Terms, request: str, claim: Claim) -> Command:

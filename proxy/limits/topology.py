@@ -5,7 +5,7 @@ redis-py's own timeouts and retries are off: the link has the deadline, and know
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _SENTINEL_SECONDS = 0.5
 
 _Commands = Sequence[tuple[bytes | str | int, ...]]
+_pack: Callable[[Any], bytes] = hiredis.pack_command  # redis-py's asyncio client packs in Python
 
 
 class Topology(ABC):
@@ -77,13 +78,13 @@ class _Node(Topology):
 
     async def connect(self) -> None:
         await self._connection.disconnect(nowait=True)
-        await self._connection.connect()
+        await self._connection.connect()  # type: ignore[no-untyped-call]
         await self._connection.send_command("PING")
         await self._connection.read_response()
 
     async def exchange(self, commands: _Commands) -> list[Any]:
         connection, replies = self._connection, []
-        await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)), check_health=False)
+        await connection.send_packed_command(b"".join(map(_pack, commands)), check_health=False)
         for _ in commands:
             try:
                 replies.append(await connection.read_response())
@@ -108,7 +109,7 @@ class _Monitored(_Node):
             "ssl": _uses_tls(settings),
             "ssl_ca_certs": _options(settings).get("ssl_ca_certs"),
         }
-        self._sentinel = Sentinel(settings.sentinels, sentinel_kwargs=options)  # type: ignore[no-untyped-call]
+        self._sentinel = Sentinel(settings.sentinels, sentinel_kwargs=options)
 
     async def connect(self) -> None:
         self._connection.host, self._connection.port = await self._sentinel.discover_master(self._name)

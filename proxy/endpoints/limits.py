@@ -1,0 +1,48 @@
+"""A caller's own limits, and what is left of them."""
+
+from decimal import Decimal
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+from aiohttp import web
+
+from proxy.caller import Caller
+from proxy.limits import Gauge, Kind, Measure
+from proxy.services import Services
+from proxy.usage import money
+
+_ENCODER = msgspec.json.Encoder(decimal_format="number")
+
+
+async def limits(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    gauges = await services.limiter.gauges(caller)
+    body = {
+        "object": "list",
+        "tenant": caller.tenant,
+        "enforced": not caller.observe_only,
+        "currency": services.config.currency,
+        "models": None if caller.models is None else sorted(caller.models),
+        "data": [_entry(gauge) for gauge in gauges],
+    }
+    return web.Response(
+        body=_ENCODER.encode(body), content_type="application/json", headers={"Cache-Control": "no-store"}
+    )
+
+
+def _entry(gauge: Gauge) -> dict[str, Any]:
+    meter = gauge.meter
+    scope, _, subject = meter.scope.partition(":")
+
+    def amount(number: int) -> int | Decimal:
+        return money(number) if meter.measure is Measure.COST else number
+
+    entry: dict[str, Any] = {"name": meter.name, "scope": scope}
+    if subject:
+        entry[scope] = unquote(subject)
+    entry |= {"limit": amount(meter.limit), "remaining": amount(gauge.remaining)}
+    if meter.period:
+        entry |= {"held": amount(gauge.held), "resets_at": meter.period.end_ms // 1000}
+    elif meter.kind is Kind.RATE:
+        entry["full_in_ms"] = gauge.reset_ms
+    return entry
