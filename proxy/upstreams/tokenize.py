@@ -187,15 +187,20 @@ class _Routes:
                 dialect = await self._dialect()
                 return await count(dialect) if dialect else None
         except TimeoutError:
-            log.warning("upstream %s did not tokenize within %g s", self._server.name, DEADLINE)
-            if size <= _SHORT_SIZE:
-                self._known.slow_until = monotonic() + PAUSE_WHEN_SLOW
+            self._timed_out(size)
         except _Declined as error:
             self._known.dialect = None  # perhaps another server has taken this address
             log.debug("upstream %s declined to tokenize: %s", self._server.name, error)
         except Exception as error:  # noqa: BLE001 - the caller has other ways to count, whatever went wrong
-            log.info("upstream %s could not tokenize: %s", self._server.name, type(error).__name__)
+            log.debug("upstream %s could not tokenize: %s", self._server.name, type(error).__name__)
         return None
+
+    def _timed_out(self, size: int) -> None:
+        pause = size <= _SHORT_SIZE and monotonic() >= self._known.slow_until
+        if pause:
+            self._known.slow_until = monotonic() + PAUSE_WHEN_SLOW
+        level = logging.WARNING if pause else logging.DEBUG
+        log.log(level, "upstream %s did not tokenize within %g s", self._server.name, DEADLINE)
 
     async def _dialect(self) -> _Dialect | None:
         known = self._known

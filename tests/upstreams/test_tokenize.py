@@ -188,6 +188,15 @@ async def test_a_stalled_server_is_left_alone_for_a_while_unless_the_text_was_lo
     assert await count(server, "one") == [1]
 
 
+async def test_a_stall_is_logged_once_however_many_counts_it_fails(clock, monkeypatch, caplog):
+    server = Server(vllm)
+    server.gate.clear()
+    monkeypatch.setattr(tokenize, "DEADLINE", 0.01)
+
+    assert await asyncio.gather(*(count(server, "one") for _ in range(50))) == [None] * 50
+    assert caplog.text.count("did not tokenize") == 1
+
+
 async def test_only_a_few_requests_are_open_at_once():
     server = Server(vllm)
     await count(server, "probed")
