@@ -38,8 +38,8 @@ def test_the_proxy_serves_on_the_default_config(upstream, redis_server, start_pr
 
 def test_the_proxy_serves_on_the_example_with_its_secrets(upstream, redis_server, postgres_url, start_proxy):
     secrets = {"GPU_KEY": "gpu:#1", "KEY": "sk-acme", "POSTGRES_URL": postgres_url}
-    keys = json.dumps({"acme": {"keys": ["${KEY}"]}})
-    objects = rendered(*EXAMPLE, f"--set-json=secrets={json.dumps(secrets)}", f"--set-json=config.tenants={keys}")
+    keys = '--set-json=config.tenants.acme.keys=["${KEY}"]'
+    objects = rendered(*EXAMPLE, f"--set-json=secrets={json.dumps(secrets)}", keys)
     secret = objects["Secret", "prod-tallygate-env"]["data"]
     env = {name: base64.b64decode(value).decode() for name, value in secret.items()}
     settings = settings_in(objects)
