@@ -153,8 +153,9 @@ class LineStream(Stream):
 
     def cut_events(self, usage: Usage) -> bytes:
         latest = jsontext.load_object(self.framer.payload(self._latest))
-        line = {**self._empty_line, **{key: latest[key] for key in ("model", "created_at") if key in latest}}
-        return self.framer.event(_with_counts(jsontext.dumps({**line, "done": True, "done_reason": "length"}), usage))
+        line = self._empty_line | {"done": True, "done_reason": "length"}
+        line.update({key: value for key, value in latest.items() if key in ("model", "created_at")})
+        return self.framer.event(_with_counts(jsontext.dumps(line), usage))
 
     def error_event(self, message: str) -> bytes:
         return self.framer.event(OLLAMA.error_body(broken_stream(message)))

@@ -52,7 +52,8 @@ def _read_item(fields: Fields, key: str, item: Any) -> tuple[str | int, list[Med
         return len(item), []
     if type(item) not in (dict, list):
         raise fields.wrong_type(key, "a string, token ids, an object with text or images, or an array of those")
-    texts, media = [], []
+    texts: list[str] = []
+    media = []
     for part in map(as_object, as_list(item) or as_list(item.get("content") if item else None) or [item]):
         texts += (part[name] for name in ("text", "content") if type(part.get(name)) is str)
         if image := part.get("image_url") or part.get("image"):

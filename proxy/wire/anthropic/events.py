@@ -1,6 +1,6 @@
 """A streamed message. The usage in message_delta overwrites that in message_start, member by member.
 
-So message_delta, and the message_stop after it, wait for the bill; it can then put right whatever was said at the start.
+So message_delta, and the message_stop after it, wait for the bill, which can then put right what the start said.
 """
 
 from typing import Any

@@ -142,7 +142,7 @@ class _Conversation:
     def _text(self, content: object, where: str) -> str:
         if type(content) is str:
             return content
-        texts = []
+        texts: list[str] = []
         for part in map(as_object, [content] if type(content) is dict else as_list(content)):
             if part.get("file_id"):
                 raise _unsupported(where, f"it has a file_id, so {_UNOWNED}. Send the file's data")
