@@ -11,7 +11,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 .PHONY: help run demo test test-live test-long lint format bench bench-ledger pins runtime dev programs live-parts
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-10s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
 
 run: ## Serve UPSTREAM=http://localhost:8000, or CONFIG=config.yaml
 	$(if $(UPSTREAM)$(CONFIG),,$(error Say what to serve: make run UPSTREAM=http://localhost:8000, or CONFIG=config.yaml))
@@ -27,7 +27,7 @@ test: programs ## Run the tests
 test-live: live-parts ## Run the official SDKs against real llama.cpp and Ollama
 	$(PYTEST) tests/live -m 'not long' -s $(ARGS)
 
-test-long: programs ## Run the long variants of the tests
+test-long: programs $(VENV)/.fuzz ## Run the long variants of the tests
 	$(PYTEST) --ignore=tests/live -m long --timeout=3600 -s $(ARGS)
 
 lint: dev ## Check style, types and the direction of imports
@@ -48,7 +48,7 @@ bench-ledger: dev ## Measure the ledger at 1 and 10 million records (ARGS=--help
 
 pins: $(BIN)/pip ## Pin the newest versions that pyproject.toml allows
 	$(BIN)/python -m venv --clear .cache/pins
-	.cache/pins/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[dev,postgres]'
+	.cache/pins/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[dev,fuzz,postgres]'
 	{ echo '# The versions that are tested. Written by `make pins`.'; \
 		.cache/pins/bin/python -m pip freeze --exclude-editable; } > constraints.txt
 	rm -r .cache/pins
@@ -76,3 +76,7 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP_INSTALL) --editable '.[dev,postgres]'
 	@touch $@ $(VENV)/.runtime
+
+$(VENV)/.fuzz: $(VENV)/.dev
+	$(PIP_INSTALL) --editable '.[fuzz]'
+	@touch $@
