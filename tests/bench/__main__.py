@@ -1,5 +1,6 @@
 """Runs the chosen rows. Each round's figures go to standard error, and the tables to standard output."""
 
+import gc
 import os
 import platform
 import re
@@ -50,6 +51,7 @@ class Run:
             }
             for _ in range(min(self.rounds, row.most_rounds or self.rounds)):
                 for name in list(taken):
+                    gc.collect()
                     try:
                         taken[name].append(await anext(rounds[name]))
                     except Exception as failure:  # noqa: BLE001
@@ -94,6 +96,7 @@ def main(rows: Sequence[str], contenders: Sequence[str], rounds: int, smoke: boo
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard) if hard > 0 else OPEN_FILES), hard))
     versions = [f"{name} {version}" for name in contenders if (version := prepare(name))]
     run = Run(contenders, 1, Effort(0.1)) if smoke else Run(contenders, rounds, Effort())
+    gc.disable()  # a collection here would look like a contender's delay, so they run between turns
     for title in rows:
         uvloop.run(run.measure(title, ROWS[title]))
     print("SMOKE RUN: the loads were small and the figures mean nothing." if smoke else f"Rounds: {rounds}.", end=" ")
