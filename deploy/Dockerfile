@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t tallygate:0.1.0 .
 FROM python:3.11-slim AS build
 WORKDIR /source
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml constraints.txt ./
 COPY proxy proxy
 RUN python -m venv /opt/tallygate \
     && /opt/tallygate/bin/pip install --no-cache-dir --constraint constraints.txt '.[postgres]'

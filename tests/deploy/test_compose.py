@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import signal
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -138,4 +139,6 @@ def test_the_image_is_built_from_files_that_it_is_sent_and_does_not_run_as_root(
 
     assert copied == sent
     assert all((ROOT / name).exists() for name in copied)
+    readme = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"].get("readme")
+    assert readme in (None, *copied), "the package does not build without its readme"
     assert re.findall(r"^USER (.+)", dockerfile, re.MULTILINE) == ["10001:10001"]
