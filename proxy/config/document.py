@@ -159,7 +159,7 @@ def _decode(content: bytes) -> str:
     else:
         encoding = "utf-8"
     text = content.decode(encoding, "replace").replace("\ufeff", "").replace("\u200b", "").replace("\u00a0", " ")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def _syntax_problem(error: yaml.YAMLError, text: str) -> Problem:

@@ -54,7 +54,7 @@ def test_with_no_config_it_says_where_it_listens_and_logs_each_request(upstream,
         ({"listen": "TAKEN"}, "the port is in use; stop what is using it, or change `listen`"),
         ({"admin_listen": "TAKEN"}, "the port is in use; stop what is using it, or change `admin_listen`"),
         ({"data_dir": "config.yaml"}, "config.yaml"),
-        ({"models": {"smol": {"tokenizer": "./gone"}}}, "gone"),
+        ({"models": {"smol": {"tokenizer": "tiktoken:gone"}}}, "gone"),
         ({"tls": {"cert_file": "config.yaml", "key_file": "config.yaml"}}, "must be PEM files"),
         ({"workers": 2}, "more than one worker needs Redis"),
         ({"workers": 2, "redis": "127.0.0.1:1", "data_dir": "config.yaml"}, "config.yaml"),
@@ -77,13 +77,15 @@ def test_it_needs_a_config_or_an_upstream():
     assert (result.returncode, "either --config FILE or --upstream URL" in result.stderr) == (2, True)
 
 
-async def test_100_reloads_and_a_sigterm_break_none_of_200_streams(paced, session, start_proxy):
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.long)])
+async def test_100_reloads_and_a_sigterm_break_none_of_200_streams(paced, session, start_proxy, start_redis, workers):
     def terms(number):
         tenant = {"keys": ["sk-a", f"sk-{number}"], "limits": {"tokens_per_day": 10**7 + number}}
         upstreams = [paced.entry | {"name": f"paced-{number % 3}"}]
         return {"tenants": {"acme": tenant}, "upstreams": upstreams, "models": {"smol": {"price": {"output": number}}}}
 
-    proxy = await asyncio.to_thread(start_proxy, terms(0))
+    fleet = {"workers": workers, "redis": start_redis().url} if workers > 1 else {}
+    proxy = await asyncio.to_thread(start_proxy, terms(0) | fleet)
     streams = await asyncio.gather(*(open_stream(session, proxy) for _ in range(200)))
 
     async def admits(key):

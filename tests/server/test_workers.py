@@ -100,7 +100,10 @@ async def test_a_reload_reaches_every_worker_and_a_drain_waits_for_each(paced, s
 
     proxy.rewrite(tenants={"acme": {"keys": ["sk-new"]}})
     await eventually_async(lambda: said(proxy, "reloaded /"))
-    proxy.rewrite(tenants={"acme": {"keys": ["sk-never"]}}, models={"smol": {"tokenizer": "./gone"}})
+    proxy.rewrite(
+        tenants={"acme": {"keys": ["sk-never"]}},
+        upstreams=[{"name": "a", "url": "https://127.0.0.1:1", "ca_file": "config.yaml"}],
+    )
     await eventually_async(lambda: said(proxy, "was not reloaded"), 60)
     leaver = workers_of(proxy)[0]
     leaver.terminate()  # its replacement must get the last good config, not the file
