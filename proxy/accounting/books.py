@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 CHECKPOINT_SECONDS = 1.0
 CHECKPOINTS_A_TURN = 50  # of the loop, so that streams go on between them
 MAX_OPTIONAL_TASKS = 32
+MAX_GUESSED_MODELS = 8
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class Books:
         self.stopping = False  # requests that end from now on were ended by us
         self._settling: set[asyncio.Task[Any]] = set()  # at most one for each open account
         self._optional: set[asyncio.Task[Any]] = set()
+        self._served: set[str] = set()
         self._checkpoints: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -48,27 +50,29 @@ class Books:
 
     def model_label(self, model: str, served: bool) -> str:
         services = self.services
-        known = (
-            model in services.config.models
-            or services.pool.resolve(model) in (model, f"{model}:latest")
-            # Where no server lists its models, a name that was served is the best that we can know.
-            or (served and not any(upstream.models for upstream in services.pool.upstreams))
-        )
-        return services.metrics.model_label(model, known)
+        known = model in services.config.models or services.pool.resolve(model) in (model, f"{model}:latest")
+        # Where no server lists its models, the first few names that were served are the best that we can know.
+        if not known and served and len(self._served) < MAX_GUESSED_MODELS:  # noqa: SIM102
+            if not any(upstream.models for upstream in services.pool.upstreams):
+                self._served.add(model)
+        return services.metrics.model_label(model, known or model in self._served)
 
     async def _keep_checkpoints(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             due = loop.time() + CHECKPOINT_SECONDS
-            for number, account in enumerate(list(self.open_accounts), 1):
-                if account in self.open_accounts:
-                    try:
-                        account.checkpoint()
-                    except Exception:
-                        log.exception("could not checkpoint request %s", account.ticket.id)
-                if number % CHECKPOINTS_A_TURN == 0:
-                    await asyncio.sleep(0)
+            await self._checkpoint_all()
             await asyncio.sleep(due - loop.time())
+
+    async def _checkpoint_all(self) -> None:
+        for number, account in enumerate(list(self.open_accounts), 1):
+            if account in self.open_accounts:
+                try:
+                    account.checkpoint()
+                except Exception:
+                    log.exception("could not checkpoint request %s", account.ticket.id)
+            if number % CHECKPOINTS_A_TURN == 0:
+                await asyncio.sleep(0)
 
 
 def _tracked(work: Coroutine[Any, Any, T], tasks: set[asyncio.Task[Any]]) -> asyncio.Task[T]:

@@ -17,6 +17,10 @@ TENANTS = [f"tenant-{number}" for number in range(5)]
 class Chaos:
     def __init__(self) -> None:
         self.forwarded: Counter[str] = Counter()  # by seed
+        self.url = ""
+
+    def entry(self) -> dict[str, str]:
+        return {"name": "chaos", "url": self.url}
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.method == "GET":

@@ -21,20 +21,21 @@ STORY_TOKENS = 35
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 WITH_RUNNING_USAGE = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
-_WITHOUT_THE_TAP = "import proxy.relay.pump as p, proxy.cli as c; p.tappable = lambda response: None; c.main()"
+_WITHOUT_THE_TAP = "import proxy.relay.pump as pump; pump.tappable = lambda response: None"
 
 
 class Rig(Proxy):
-    def __init__(self, folder: Path, script: Script, config: dict[str, Any], tap: bool) -> None:
+    """`prelude` is Python that runs in the proxy's process before it starts."""
+
+    def __init__(self, folder: Path, script: Any, config: dict[str, Any], prelude: str = "") -> None:
         super().__init__(folder, {"upstreams": [script.entry()], "ledger": {"audit_sample": 0}, **config})
         self.script = script
-        self._tap = tap
+        self._program = f"{prelude}\nfrom proxy.cli import main; main()"
 
     def start(self, wait: bool = True) -> Self:
-        if self._tap:
-            return super().start(wait)
-        self.spawn([sys.executable, "-c", _WITHOUT_THE_TAP, "serve", "--config", self.config_path], env=environment())
-        self.wait_until(self.ready)
+        self.spawn([sys.executable, "-c", self._program, "serve", "--config", self.config_path], env=environment())
+        if wait:
+            self.wait_until(self.ready)
         return self
 
     def ledger(self) -> list[Record]:
@@ -75,5 +76,5 @@ def read_events(response: HTTPResponse, count: int) -> list[bytes]:
 
 @contextmanager
 def rigged(folder: Path, config: dict[str, Any] | None = None, tap: bool = True, **script: Any) -> Iterator[Rig]:
-    with Script(**script) as upstream, Rig(folder, upstream, config or {}, tap) as rig:
+    with Script(**script) as upstream, Rig(folder, upstream, config or {}, "" if tap else _WITHOUT_THE_TAP) as rig:
         yield rig
