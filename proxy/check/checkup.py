@@ -14,6 +14,7 @@ from proxy.upstreams import Pool, Upstream
 from proxy.upstreams.catalog import other_spelling
 
 SERVERS_AT_ONCE = 16
+REDIS_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,20 @@ async def _ledger(config: Config) -> Finding:
 
 
 async def _redis(settings: Redis) -> Finding:
-    from proxy.limits import RedisAway, RedisLink
+    from proxy.limits.topology import topology_of  # redis-py is slow to import
 
-    link = RedisLink(settings)
+    redis = topology_of(settings)
     try:
-        await link.call("EVAL", "return 1", 0)
-    except RedisAway as error:
-        return problem(f"Redis cannot be used: {error}")
+        async with asyncio.timeout(REDIS_SECONDS):
+            await redis.connect()
+            [reply] = await redis.exchange([("EVAL", "return 1", 1, f"{settings.prefix}:check")])
+    except redis.failures as error:
+        cause = str(error).rstrip(".") or f"no answer within {REDIS_SECONDS} s"
+        return problem(f"Redis cannot be used: {cause}.", "Check that it is running, and the `redis` section.")
     finally:
-        await link.close()
+        await redis.close()
+    if isinstance(reply, Exception):
+        return problem(f"Redis will not run scripts: {reply}", f"Allow EVAL and EVALSHA on {settings.prefix}:*.")
     return ok("Redis answers, and runs scripts.")
 
 

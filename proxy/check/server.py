@@ -80,6 +80,8 @@ class ServerCheck:
 
     async def _interview(self, model: str) -> list[Finding]:
         upstream = self.upstream
+        if model not in self.pool.config.models:
+            model = model.removesuffix(":latest") if upstream.kind == "ollama" else model  # as clients name it
         interviewer = Interviewer(self.pool, upstream, model, self.credentials or {}, self.counter, self.seconds)
         interview = await interviewer.interview()
         first = interview.first

@@ -10,6 +10,8 @@ from proxy.config import Upstream
 from proxy.upstreams.injection import rejects_options
 
 _RECOUNTED = "The proxy bills these by its own count."
+_NO_USAGE = "It reports no usage in {}."
+_NEVER = warning("Its streams never carry usage, even when asked.", f"{_RECOUNTED} A client that asks gets that count.")
 
 
 class UsageReport(NamedTuple):
@@ -24,7 +26,9 @@ def judge_usage(interview: Interview, settings: Upstream) -> UsageReport:
         if flaw := _flaw(sample):
             flaws.setdefault(flaw, []).append(where)
     findings = [] if interview.route == EMBEDDINGS else [*_asking(interview, settings), *_running(interview)]
-    findings += [warning(flaw.format(_listed(places)), _RECOUNTED) for flaw, places in flaws.items()]
+    for flaw, places in flaws.items():
+        if (flaw, places) != (_NO_USAGE, ["streams"]) or _NEVER not in findings:
+            findings.append(warning(flaw.format(_listed(places)), _RECOUNTED))
     if sound := [where for where, sample in billed.items() if not _flaw(sample)]:
         findings.append(ok(f"Its counts are believable in {_listed(sound)}."))
     if not flaws and _counts_one_choice(interview.pair):
@@ -45,7 +49,7 @@ def _billed_samples(interview: Interview, settings: Upstream) -> dict[str, Sampl
 def _flaw(sample: Sample) -> str | None:
     final = sample.final
     if final is None:
-        return "It reports no usage in {}."
+        return _NO_USAGE
     if not final.prompt and not final.completion:
         return "It reports all zeros beside real text, in {}."
     if _includes_prompt(final, sample):
@@ -81,7 +85,7 @@ def _asking(interview: Interview, settings: Upstream) -> Iterator[Finding]:
             "It reports usage in streams only when asked.", "Remove `inject_usage: false`, to let it be asked."
         )
     elif asked and not asked.cut:
-        yield warning("Its streams never carry usage, even when asked.", "A client that asks gets it from the proxy.")
+        yield _NEVER
     if continuous and not continuous.answered:
         yield _rejection(continuous, "continuous_usage_stats", "continuous_usage", True)
 

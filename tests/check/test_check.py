@@ -40,8 +40,9 @@ class Outcome:
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch):
+def check(tmp_path, monkeypatch, caplog):
     """check("--upstream", url), or check(upstreams=[...]) for a config file."""
+    caplog.set_level("WARNING", "proxy")  # so that the level which the command sets is undone afterwards
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TALLYGATE_API_KEY", raising=False)
 
@@ -147,12 +148,18 @@ async def test_every_broken_part_is_reported_in_one_run(check, upstream, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "setting", [("--requirepass", "other"), ("--user", "default", "on", "nopass", "~*", "+@all", "-@scripting")]
+    ("setting", "cause"),
+    [
+        ("--requirepass other", "Authentication required"),
+        ("--user default on nopass ~* +@all -@scripting", "will not run scripts"),
+    ],
 )
-async def test_a_redis_that_would_not_run_the_limits_is_a_problem(check, upstream, start_redis, setting):
-    outcome = await check(upstreams=[upstream.entry()], redis=f"redis://127.0.0.1:{start_redis(*setting).port}")
+async def test_a_redis_that_would_not_run_the_limits_is_a_problem(check, upstream, start_redis, setting, cause):
+    redis = start_redis(*setting.split())
 
-    assert (outcome.status, "problem" in outcome.section("Limits")) == (1, True)
+    outcome = await check(upstreams=[upstream.entry()], redis=f"redis://127.0.0.1:{redis.port}")
+
+    assert (outcome.status, outcome.says("problem", cause)) == (1, True), outcome.text
 
 
 async def test_a_bad_config_or_command_line_is_explained(check):
@@ -250,10 +257,19 @@ async def test_misspelt_model_names_are_caught(check, upstream):
     assert outcome.says("warning", "No upstream lists smal")
 
 
+@pytest.mark.parametrize("name", ["smol", "smol:latest"])
+async def test_an_ollama_models_tokenizer_is_found_by_either_name(check, serve, smol_tokenizer_folder, name):
+    server = await serve(generates(), lists("smol:latest", owner="library"))
+
+    outcome = await check(upstreams=[server.entry()], models={name: {"tokenizer": smol_tokenizer_folder}})
+
+    assert "The configured tokenizer" in outcome.section("Model smol")
+
+
 async def test_ollama_is_not_made_to_load_every_model(check, serve):
     server = await serve(generates(), lists("a:latest", "b:latest", owner="library"))
 
     outcome = await check(upstreams=[server.entry()])
 
-    assert {json.loads(heard.body)["model"] for heard in server.posts} == {"a:latest"}
+    assert {json.loads(heard.body)["model"] for heard in server.posts} == {"a"}
     assert outcome.says("warning", "Not tried: b:latest")

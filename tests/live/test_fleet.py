@@ -10,11 +10,7 @@ import pytest
 from tests.support import eventually
 
 TOPICS = ("volcanoes", "sourdough", "chess openings")  # an odd number, so that round robin moves each at every turn
-TURNS = (
-    "Let us talk about {}. I know very little of the subject, and would like to begin with the simplest facts.",
-    "Thank you. Now tell me what beginners most often get wrong about it, and how they could avoid that.",
-    "And finally, which one book would you have me read next, if I had only a weekend to spare for it?",
-)
+TURNS = ("Tell me about {}.", "Why?", "Go on.")
 
 
 def client_of(proxy) -> openai.OpenAI:
@@ -63,21 +59,22 @@ def test_killing_a_server_fails_only_the_request_that_it_had_begun_to_answer(sta
 
 
 def test_conversations_find_more_of_their_prompt_cached_than_under_round_robin(start_llama_cpp, start_proxy):
-    def cached_and_prompt_tokens(prefix_affinity: bool) -> tuple[int, int]:
-        servers = {name: start_llama_cpp(slots=len(TOPICS)) for name in "ab"}
-        upstreams = [server.entry(name) for name, server in servers.items()]
+    upstreams = [start_llama_cpp(slots=len(TOPICS)).entry(name) for name in "ab"]
+
+    def cached_and_prompt_tokens(prefix_affinity: bool, system: str) -> tuple[int, int]:
         proxy = start_proxy({"upstreams": upstreams, "routing": {"prefix_affinity": prefix_affinity}})
         chat = client_of(proxy).chat.completions
-        conversations = {topic: [] for topic in TOPICS}
+        conversations = {topic: [{"role": "system", "content": system}] for topic in TOPICS}
         for turn in TURNS:
             for topic, messages in conversations.items():
                 messages.append({"role": "user", "content": turn.format(topic)})
-                answer = chat.create(model="smol", messages=messages, max_tokens=6, temperature=0)
+                answer = chat.create(model="smol", messages=messages, max_tokens=4, temperature=0)
                 messages.append({"role": "assistant", "content": answer.choices[0].message.content})
         records = proxy.records(at_least=len(TOPICS) * len(TURNS))
         return sum(record["cached_tokens"] for record in records), sum(record["prompt_tokens"] for record in records)
 
-    sticky, rotated = cached_and_prompt_tokens(True), cached_and_prompt_tokens(False)
+    # Different openings, so that neither run finds the other's conversations cached.
+    sticky, rotated = cached_and_prompt_tokens(True, "Be brief."), cached_and_prompt_tokens(False, "Keep calm.")
 
     print("\nCached prompt tokens: {} of {} with affinity, {} of {} under round robin.".format(*sticky, *rotated))
     assert sticky[0] > 1.2 * rotated[0]
