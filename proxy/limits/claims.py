@@ -46,10 +46,14 @@ def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim
         shape, most = Shape.STREAM, max(least, min(whole if exact else 8 * whole, STREAM_SLICE))
     else:
         shape, most = Shape.UNCAPPED if cap is None else Shape.CAPPED, whole
+    price = 0 if ask.audio_ms and ask.tariff.audio_ms is not None else ask.tariff.output
+    return Claim(Step.ADMIT, flow, shape, exact, at_most, prompt_cost(ask, at_most), price, least, most)
+
+
+def prompt_cost(ask: Ask, tokens: int) -> int:
+    """The most that it can cost, whether or not the server has it cached."""
     tariff = ask.tariff
-    by_the_second = ask.audio_ms and tariff.audio_ms is not None
-    cost = max(tariff.cost(Usage(at_most, 0, cached), ask.audio_ms) for cached in (0, at_most))
-    return Claim(Step.ADMIT, flow, shape, exact, at_most, cost, 0 if by_the_second else tariff.output, least, most)
+    return tariff.cost(Usage(tokens, 0, tokens if tariff.cached_input > tariff.input else 0), ask.audio_ms)
 
 
 def rate_slice(terms: Terms) -> int:

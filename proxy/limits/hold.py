@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from proxy.limits.books import Booking, Books
-from proxy.limits.claims import MAX_TOKENS, STREAM_SLICE, rate_slice
+from proxy.limits.claims import MAX_TOKENS, STREAM_SLICE, Ask, prompt_cost, rate_slice
 from proxy.limits.keeper import Keeper
 from proxy.limits.model import Charge, Claim, Flow, Step, Verdict
 from proxy.limits.restore import Restorer
@@ -49,8 +49,9 @@ class Hold:
 
 
 class BookedHold(Hold):
-    def __init__(self, books: Books, booking: Booking, keeper: Keeper, restorer: Restorer) -> None:
-        self._books = books
+    def __init__(self, ask: Ask, books: Books, booking: Booking, keeper: Keeper, restorer: Restorer) -> None:
+        super().__init__(books)
+        self._ask = ask
         self._booking = booking
         self._keeper = keeper
         self._restorer = restorer
@@ -65,6 +66,8 @@ class BookedHold(Hold):
     async def extend(self, needed: int) -> bool:
         if needed <= self.allowance:
             return True
+        if self.tight:
+            await self._count_prompt()
         verdict = await self._claim_more(needed)
         for pause in _PAUSES:
             if verdict is not Verdict.HELD:
@@ -103,6 +106,14 @@ class BookedHold(Hold):
         self._open, booking.kept = False, None
         booking.book.bookings.discard(booking)
         self._keeper.settle(booking, charge)
+
+    async def _count_prompt(self) -> None:
+        """The prompt's upper bound would otherwise cut the stream early."""
+        booking = self._booking
+        if booking.kept and not booking.kept.exact:
+            tokens = await self._ask.count_prompt()
+            cost = prompt_cost(self._ask, tokens)
+            booking.kept = booking.kept and replace(booking.kept, exact=True, prompt_tokens=tokens, prompt_cost=cost)
 
     async def _claim_more(self, needed: int) -> Verdict:
         booking = self._booking

@@ -73,7 +73,7 @@ class Limiter:
             return self._unlimited
         book = self._books.open(caller.tenant)
         booking = Booking(book, book.terms(caller, ask.model, *self._calendar.at(ask.time_ms)), ask.id)
-        hold = BookedHold(self._books, booking, self._keeper, self._restorer)
+        hold = BookedHold(ask, self._books, booking, self._keeper, self._restorer)
         try:
             await self._admit(ask, booking, hold)
         except Refusal as refusal:
@@ -114,6 +114,8 @@ class Limiter:
 
     async def _admit(self, ask: Ask, booking: Booking, hold: BookedHold) -> None:
         terms, counted = booking.terms, None
+        if not terms.meters:
+            return
         if terms.prompt_rate and ask.prompt_at_most > terms.prompt_rate.limit:
             counted = await ask.count_prompt()
         claim = admission(ask, terms, counted, exact=False)

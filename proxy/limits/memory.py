@@ -1,7 +1,7 @@
 """The store in plain Python: the specification of the scripts in lua/, and the store itself when Redis is not in use.
 
 - A refused claim changes nothing.
-- A hold and what a request has taken from the rates only grow until it is settled, so claims may repeat or come late.
+- The output that a request holds, and has taken from the rates, only grows, so claims may repeat or come late.
 - A settled request stays settled: what is said of it afterwards is ignored.
 - What is spent is the sum, over tallies, of the largest subtotal heard.
 """
