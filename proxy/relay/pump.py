@@ -9,7 +9,6 @@ This is the only module that leans on how aiohttp reads a body, and the plain lo
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TypeAlias
 
 from aiohttp import ClientError, ClientResponse, StreamReader
@@ -35,6 +34,7 @@ class Pump:
         self._content = response.content
         self._idle_seconds = idle_seconds
         self._loop = asyncio.get_running_loop()
+        self.last_read = 0.0
 
     async def run(self, step: Step, deadline: float | None = None) -> bool:
         """Returns when `step` asks to stop or at the deadline, or with True at the body's end."""
@@ -43,7 +43,7 @@ class Pump:
                 if step(data):
                     return False
                 continue
-            self._last_read = self._loop.time()
+            self.last_read = self._loop.time()
             try:
                 if await self._wait(step, deadline):
                     return False
@@ -59,20 +59,16 @@ class Pump:
             self._watch = None if deadline else self._loop.call_later(self._idle_seconds, self._check_idle, timeout)
             try:
                 if transport := tappable(self._response):
-                    return await Tap(transport, self._content, partial(self._on_data, step)).stopped()
+                    return await Tap(self, transport, self._content, step).stopped()
                 data = await self._read()
                 return bool(data) and step(data)
             finally:
                 if self._watch:
                     self._watch.cancel()
 
-    def _on_data(self, step: Step, data: bytes) -> bool:
-        self._last_read = self._loop.time()
-        return step(data)
-
     def _check_idle(self, timeout: asyncio.Timeout) -> None:
         # One timer that looks back, rather than one set anew for every chunk.
-        due = self._last_read + self._idle_seconds
+        due = self.last_read + self._idle_seconds
         if due > self._loop.time() + 0.002:
             self._watch = self._loop.call_at(due, self._check_idle, timeout)
         else:
@@ -112,14 +108,18 @@ def tappable(response: ClientResponse) -> asyncio.Transport | None:
 
 
 class Tap(asyncio.Protocol):
-    def __init__(self, transport: asyncio.Transport, content: StreamReader, step: Step) -> None:
+    def __init__(self, pump: Pump, transport: asyncio.Transport, content: StreamReader, step: Step) -> None:
         protocol = transport.get_protocol()
         assert isinstance(protocol, ResponseHandler)
         self._protocol = protocol
         self._transport = transport
         self._content = content
         self._step = step
-        self._result: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._pump = pump
+        self._between_chunks = False
+        loop = asyncio.get_running_loop()
+        self._now = loop.time
+        self._result: asyncio.Future[bool] = loop.create_future()
 
     async def stopped(self) -> bool:
         """True when `step` asks to stop; False when the body ends or fails, for the task to look into."""
@@ -130,22 +130,37 @@ class Tap(asyncio.Protocol):
             self._step_aside()
 
     def data_received(self, data: bytes) -> None:
-        self._protocol.data_received(data)
         if self._result.done():  # the task was cancelled, and has yet to wake
+            self._protocol.data_received(data)
             return
-        content = self._content
+        self._pump.last_read = self._now()
+        payload = data[data.find(b"\n") + 1 : -2]
+        if data != b"%x\r\n%b\r\n" % (len(payload), payload):
+            payload = b""
         try:
-            stop = False
-            # Reading can make aiohttp parse more of what it was given.
-            while not stop and not content.exception() and (body := content.read_nowait()):
-                stop = self._step(body)
+            if payload and self._between_chunks:
+                # One whole HTTP chunk would leave aiohttp's parser just as it is, so the parser need not see it.
+                if not self._step(payload):
+                    return
+                self._result.set_result(True)
+            elif not self._parse(data, payload):
+                return
         except Exception as error:  # noqa: BLE001 - raised in the task
             self._result.set_exception(error)
-        else:
-            if not (stop or content.is_eof() or content.exception()):
-                return
-            self._result.set_result(stop)
         self._step_aside()  # at once: the connection may already be back in the pool
+
+    def _parse(self, data: bytes, payload: bytes) -> bool:
+        """Whether the task is to wake. `payload` is what `data` holds if it is one whole chunk."""
+        self._protocol.data_received(data)
+        content, stop = self._content, False
+        self._between_chunks = False
+        # Reading can make aiohttp parse more of what it was given.
+        while not stop and not content.exception() and (body := content.read_nowait()):
+            self._between_chunks = body == payload
+            stop = self._step(body)
+        if stop or content.is_eof() or content.exception():
+            self._result.set_result(stop)
+        return self._result.done()
 
     def eof_received(self) -> None:
         self._protocol.eof_received()

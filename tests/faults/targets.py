@@ -64,19 +64,20 @@ def inspect_request(data: bytes) -> None:
         assert changed <= {"stream_options", "options", "response_fields", *call.cap_keys}
 
 
-def read_answer(data: bytes) -> None:
-    """No answer makes the wire raise, and a stream means the same however it is split."""
+def read_answer(data: bytes) -> object:
+    """No answer makes the wire raise, and a stream means the same however it is split. Returns what it means."""
     if len(data) < 2:
-        return
+        return None
     api, request, content_type, _ = EXCHANGES[data[0] % len(EXCHANGES)]
     call, size, body = api.inspect(request, "application/json"), 1 + data[1], data[2:]
     if framer_for(content_type) is None:
-        evidence = call.read(body)
-        call.repaired(body, _usage(call, evidence))
-        return
+        return call.repaired(body, _usage(call, call.read(body)))
     pieces = [body[start : start + size] for start in range(0, len(body), size)]
     with suppress(Overrun):
-        assert _relay(call, content_type, pieces, size) == _relay(call, content_type, [body], size)
+        whole = _relay(call, content_type, [body], size)
+        assert _relay(call, content_type, pieces, size) == whole
+        return whole
+    return None
 
 
 def _relay(call, content_type, pieces, steer):

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.faults.targets import TARGETS
+from proxy.wire.openai import chunks
+from tests.faults.targets import TARGETS, read_answer
 from tests.support.process import ROOT
 
 JSON_TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*"|-?\d+|null|true|false|\{[^{}]*\}|\[[^\[\]]*\]')
@@ -37,6 +38,16 @@ def test_mutations_of_real_exchanges(name):
     rng, corpus = random.Random(1), seeds()
     for _ in range(5000):
         target(mutated(rng.choice(corpus), rng))
+
+
+def test_the_short_cut_for_plain_chunks_changes_nothing(monkeypatch):
+    rng, corpus = random.Random(2), TARGETS["answers"][1]()
+    answers = [*corpus, *(mutated(rng.choice(corpus), rng) for _ in range(1500))]
+
+    with_it = list(map(read_answer, answers))
+    monkeypatch.setattr(chunks, "read_plain", lambda payload: None)
+
+    assert list(map(read_answer, answers)) == with_it
 
 
 @pytest.mark.long

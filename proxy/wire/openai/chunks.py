@@ -11,8 +11,9 @@ from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import Piece, as_list, as_object, count
 from proxy.wire.openai.choices import Echo, read_finish, read_index, read_output
+from proxy.wire.openai.plain import read_plain
 from proxy.wire.openai.reports import Reports, is_placeholder
-from proxy.wire.openai.usage import billed_usage, usage_bytes
+from proxy.wire.openai.usage import billed_usage
 from proxy.wire.stream import Stream
 
 _ENVELOPE_KEYS = ("id", "object", "created", "model", "system_fingerprint")
@@ -50,10 +51,42 @@ class ChunkStream(Stream):
         self._echoes: dict[int, Echo] = {}
         self._last_finished: int | None = None
         self._last_usage: dict[str, Any] = {}
+        self._unread_usage = b""
+        self._plain_sailing = False
+        self._hidden_usage = b',"usage":null' if view in _ASKED else b""
         self._finish_chunk = self._trailer = self._done = b""  # events that are kept back
 
     def on_event(self, event: bytes) -> bytes:
         payload = self.framer.payload(event)
+        if self._plain_sailing and payload and (plain := read_plain(payload)) and plain[0] == 0:
+            return self._on_plain_chunk(event, *plain[1:])
+        self._read_last_usage()
+        output = self._on_any_event(event, payload)
+        self._plain_sailing = self._has_one_open_choice() and self._view is not View.RUNNING and not self._echo_of
+        return output
+
+    def _has_one_open_choice(self) -> bool:
+        choices = self.seen.choices
+        return len(choices) == 1 and 0 in choices and not choices[0].finish
+
+    def _on_plain_chunk(self, event: bytes, text: bytes, reasoning: bytes, usage: bytes) -> bytes:
+        """What `_on_any_event` would do, leaving a running count unparsed until it is wanted."""
+        if self._unread_usage and not usage.startswith(b"{"):
+            self._read_last_usage()
+        self.admit(reasoning + text)
+        self.seen.choices[0].add(text, reasoning)
+        if not usage:
+            return event
+        if usage.startswith(b"{"):
+            self._unread_usage = usage
+        return self._without_running_usage(event, usage)
+
+    def _read_last_usage(self) -> None:
+        if self._unread_usage:
+            self._last_usage, self._unread_usage = jsontext.load_object(self._unread_usage), b""
+            self._reports.saw_running(self._last_usage, 0)
+
+    def _on_any_event(self, event: bytes, payload: bytes | None) -> bytes:
         chunk = jsontext.load_object(payload) if payload != b"[DONE]" else None
         if not payload or not chunk:
             return self._on_other_event(event, payload)
@@ -114,7 +147,6 @@ class ChunkStream(Stream):
         return self._echoes[index]
 
     def _on_running_usage(self, event: bytes, payload: bytes, usage: object, index: int | None) -> bytes:
-        shown = None
         if type(usage) is dict:
             self._last_usage = usage
             if index is None:
@@ -123,9 +155,8 @@ class ChunkStream(Stream):
                 self._reports.saw_running(usage, index)
                 if self._view is View.RUNNING and not is_placeholder(usage):
                     shown = self._put_right(usage, index)
-        if self._view not in _ASKED:
-            return self._without_usage(event, payload)
-        return event if shown == usage else self._edited(event, {"usage": jsontext.dumps(shown)})
+                    return event if shown == usage else self._edited(event, {"usage": jsontext.dumps(shown)})
+        return self._without_running_usage(event, bytes(jsontext.members(payload)["usage"]))
 
     def _put_right(self, usage: dict[str, Any], index: int) -> dict[str, Any]:
         completion = self._reports.running_count(usage, index)
@@ -155,12 +186,15 @@ class ChunkStream(Stream):
         self._finish_chunk = event
         return b""
 
-    def _without_usage(self, event: bytes, payload: bytes) -> bytes:
+    def _without_running_usage(self, event: bytes, usage: bytes) -> bytes:
+        """Null for a client that asked for usage, and no key for one that did not."""
+        if self._hidden_usage and usage == b"null":
+            return event
         # With continuous usage this is every chunk, so the common form is cut out where it stands.
-        parts = event.split(b',"usage":' + usage_bytes(payload))
-        if len(parts) == 2 and event.count(b'"usage"') == 1:
-            return parts[0] + parts[1]
-        return self._edited(event, {"usage": None})
+        parts = event.split(b',"usage":')
+        if len(parts) == 2 and parts[1].startswith(usage) and event.count(b'"usage"') == 1:
+            return parts[0] + self._hidden_usage + parts[1][len(usage) :]
+        return self._edited(event, {"usage": b"null" if self._hidden_usage else None})
 
     def _edited(self, event: bytes, changes: dict[str, Piece | None]) -> bytes:
         return self.framer.rewritten(event, jsontext.edit(self.framer.payload(event) or b"", changes))
@@ -175,6 +209,7 @@ class ChunkStream(Stream):
         return self.ended or (bool(choices) and all(choice.finish for choice in choices))
 
     def evidence(self) -> Evidence:
+        self._read_last_usage()
         self.seen.report, self.seen.stale = self._reports.summary(self.size, self.ended)
         return self.seen
 

@@ -2,27 +2,10 @@
 
 from typing import Any
 
-import msgspec
-
 from proxy.evidence import Report
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.jsontext import as_object, count
-
-
-class _UsageAlone(msgspec.Struct, gc=False):
-    usage: msgspec.Raw
-
-
-_decode_usage_alone = msgspec.json.Decoder(_UsageAlone).decode
-
-
-def usage_bytes(chunk: bytes) -> bytes:
-    """The value of `usage` as it is written, in a chunk that has one."""
-    try:
-        return bytes(_decode_usage_alone(chunk).usage)
-    except ValueError:
-        return bytes(jsontext.members(chunk)["usage"])
 
 
 def read_usage(usage: dict[str, Any]) -> Report:
