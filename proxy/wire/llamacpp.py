@@ -186,8 +186,10 @@ class ResultStream(Stream):
         if "prompt_progress" in result:
             counts.completion_tokens = 0  # it is still that of the slot's previous request
         elif not text and (earlier := self._counts.get(index)):  # the client may have had them removed
-            counts.prompt_tokens = counts.prompt_tokens or earlier.prompt_tokens
-            counts.completion_tokens = counts.completion_tokens or earlier.completion_tokens
+            if counts.prompt_tokens is None:
+                counts.prompt_tokens = earlier.prompt_tokens
+            if counts.completion_tokens is None:
+                counts.completion_tokens = earlier.completion_tokens
         self._counts[index] = counts
         return choice
 
