@@ -88,7 +88,7 @@ class Account:
         """The handler is leaving. If nothing has settled the account yet, this does."""
         if self._settlement is not None:
             return
-        if self.outbound.upstream is not None:
+        if self.outbound.upstream and (self.outbound.sent or self.status != CLIENT_CLOSED_STATUS):
             self._begin_settling(outcome)
             return
         self._books.open_accounts.discard(self)
@@ -99,7 +99,7 @@ class Account:
     def checkpoint(self) -> None:
         """Tell the limiter and the ledger what has been used so far, in case this process dies."""
         size = self._stream.size if self._stream else 0
-        if self.outbound.upstream is None or size == self._checkpointed_size:
+        if not self.outbound.sent or size == self._checkpointed_size:
             return
         case = self._case(whole=False)
         if self._checkpointed_size is not None and case.doubts_prompt():

@@ -21,7 +21,12 @@ async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_sp
     level = first
     while True:
         response = await upstream.link.request(
-            outbound.method, outbound.target, outbound.headers, outbound.body(*level.flags), config.timeouts.first_byte
+            outbound.method,
+            outbound.target,
+            outbound.headers,
+            outbound.body(*level.flags),
+            config.timeouts.first_byte,
+            outbound.mark_sent,
         )
         reply = Reply(upstream, response, level is not Level.NOTHING)
         try:

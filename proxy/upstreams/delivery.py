@@ -84,7 +84,7 @@ class Delivery:
         return upstream
 
     async def _queue(self) -> Upstream:
-        self._outbound.upstream = None
+        self._outbound.upstream, self._outbound.sent = None, False
         routing = self._fleet.config.routing
         return await self._fleet.slots.wait(
             self._outbound.tenant, self._eligible, routing.queue_timeout, routing.queue_size
@@ -92,7 +92,7 @@ class Delivery:
 
     async def _ask(self, upstream: Upstream) -> Reply | None:
         """Frees the slot, unless it returns the reply that holds it."""
-        self._outbound.upstream = upstream
+        self._outbound.upstream, self._outbound.sent = upstream, False
         self._tried.append(upstream)
         free = partial(self._fleet.slots.free, upstream, self._outbound.tenant)
         try:

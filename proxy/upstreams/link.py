@@ -10,7 +10,7 @@ A request is sent twice only when a reused connection ends at once without a byt
 import asyncio
 import logging
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from weakref import WeakSet
 
@@ -80,15 +80,21 @@ class Link:
         return aiohttp.ClientRequest("GET", self._origin, loop=asyncio.get_running_loop(), ssl=self._tls or True)
 
     async def request(
-        self, method: str, target: str, headers: Mapping[str, str], body: Pieces, seconds: float
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: Pieces,
+        seconds: float,
+        on_sent: Callable[[], None] = lambda: None,
     ) -> ClientResponse:
         """Returns once the response's headers are in, or raises Failure. The response does not refer to the body."""
         size = sum(map(len, body))
         pieces = [self._head(method, target, headers, size), *body]
-        response = await self._attempt(self._connections.pooled, method, pieces, size, seconds)
+        response = await self._attempt(self._connections.pooled, method, pieces, size, seconds, on_sent)
         if response is None:
             try:
-                response = await self._attempt(self._connections.fresh, method, pieces, size, seconds)
+                response = await self._attempt(self._connections.fresh, method, pieces, size, seconds, on_sent)
             except Failure as failure:
                 failure.sent = True  # what looked like a stale connection may have been a crash
                 raise
@@ -107,7 +113,13 @@ class Link:
         return f"{head}\r\n\r\n".encode("utf-8", "surrogateescape")
 
     async def _attempt(
-        self, connector: aiohttp.TCPConnector, method: str, pieces: Pieces, size: int, seconds: float
+        self,
+        connector: aiohttp.TCPConnector,
+        method: str,
+        pieces: Pieces,
+        size: int,
+        seconds: float,
+        on_sent: Callable[[], None],
     ) -> ClientResponse | None:
         """None means that the connection was stale."""
         try:
@@ -121,6 +133,7 @@ class Link:
             self._connections.used.add(protocol)
         loop = asyncio.get_running_loop()
         response = self._write(connection, protocol, method, pieces, size)
+        on_sent()
         began = loop.time()
         timer = loop.call_later(seconds, _time_out, protocol, seconds)
         try:

@@ -19,3 +19,7 @@ class Outbound:
     pinned: str | None = None  # the name of the only upstream that may answer
     native: str | None = None  # the kind of server whose own API this is
     upstream: Upstream | None = None  # where it is now, so that a cancelled send knows; None while it waits for a slot
+    sent: bool = False  # that upstream has been given the request, rather than still being connected to
+
+    def mark_sent(self) -> None:
+        self.sent = True

@@ -87,3 +87,16 @@ def test_a_body_with_broken_chunking_is_a_400(rig):
         )
 
         assert b" 400 " in client.recv(65536)[:20]
+
+
+def test_a_client_that_leaves_while_the_upstream_is_being_connected_to_pays_nothing(start_proxy):
+    with socket.create_server(("127.0.0.1", 0)) as mute:  # it never completes a TLS handshake
+        upstream = {"name": "mute", "url": f"https://127.0.0.1:{mute.getsockname()[1]}"}
+        proxy = start_proxy({"upstreams": [upstream], "timeouts": {"connect": 60}})
+        with socket.create_connection(("127.0.0.1", proxy.port)) as client:
+            client.sendall(HEAD + b'{"model":"smol","messages":[]}'.ljust(500))
+            eventually(lambda: proxy.metrics().total("tallygate_upstream_in_flight") == 1)
+        eventually(lambda: proxy.metrics().total("tallygate_upstream_in_flight") == 0)
+
+    assert proxy.stop() == 0
+    assert proxy.records() == []
