@@ -4,6 +4,7 @@ This is the only importer of psycopg. All work is done in `transaction`, which r
 """
 
 import os
+import re
 import socket
 import threading
 from collections.abc import Iterator, Sequence
@@ -29,14 +30,16 @@ _DEFAULTS = {
 _MIGRATION_LOCK = int.from_bytes(b"tallygat")
 _FETCH_ROWS = 2000
 _GRACE_SECONDS = 1.0
+_STRAY_AT_SIGN = re.compile(r"postgres(ql)?://[^@/]*[@/][^?]*@")
+_NOT_A_URL = (
+    "ledger.postgres is not a URL like postgresql://user:password@host:5432/database. "
+    "In a password, write @ and / as %40 and %2F, and % as %25."
+)
 
 
 class Archive:
     def __init__(self, url: str) -> None:
-        try:
-            self._options = {**_DEFAULTS, **conninfo_to_dict(url), "client_encoding": "UTF8"}
-        except psycopg.Error:  # its message quotes the URL, password and all
-            raise LedgerError("ledger.postgres is not a URL like postgresql://user:password@host/database") from None
+        self._options = {**_DEFAULTS, **_parsed(url), "client_encoding": "UTF8"}
         self._connection: psycopg.Connection[Row] | None = None
 
     def close(self) -> None:
@@ -114,6 +117,17 @@ class Archive:
         for version, script in self._pending_migrations():
             self.rows(f"{script}; UPDATE state SET version = {version}")
         self.rows("COMMIT")
+
+
+def _parsed(url: str) -> dict[str, str]:
+    """libpq takes parts of a password with a bare @ or / for the host, port or database, which errors quote."""
+    try:
+        options = {name: str(value) for name, value in conninfo_to_dict(url).items()}
+    except psycopg.Error:  # its message quotes the URL, password and all
+        raise LedgerError(_NOT_A_URL) from None
+    if _STRAY_AT_SIGN.match(url) or not re.fullmatch(r"[\d, ]*", options.get("port", "")):
+        raise LedgerError(_NOT_A_URL)
+    return options
 
 
 def _first_line(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -58,12 +59,30 @@ class Reader:
             db.execute("BEGIN")
             stack.callback(db.rollback)
             if archive:
-                origin = file.value(db, "SELECT origin FROM state")
-                marks = (archived_seq(archive, db, origin, table) for table in ("records", "audits"))
-                yield Snapshot(InArchive(archive), Loose(db, dead, *marks))
+                records, audits = (_held_through(archive, db, table) for table in ("records", "audits"))
+                yield Snapshot(InArchive(archive), Loose(db, dead, records, audits, _settled(archive, db, dead)))
             else:
                 totalled = InFile(db)
                 yield Snapshot(totalled, Loose(db, dead, totalled.through, file.last_seq(db, "audits")))
+
+
+def _held_through(archive: "Archive", db: sqlite3.Connection, table: str) -> int:
+    """A file restored from a backup does not know what was shipped afterwards. Rows ship in order, so it is a run."""
+
+    def lacks(seq: int) -> bool:
+        row_id = file.value(db, f"SELECT id FROM {table} WHERE seq >= ? ORDER BY seq LIMIT 1", seq)
+        return row_id is None or not archive.rows(f"SELECT 1 FROM {table} WHERE id = ?", [row_id])
+
+    marked = archived_seq(archive, db, file.value(db, "SELECT origin FROM state"), table)
+    if lacks(marked + 1):
+        return marked
+    return marked + bisect_left(range(marked + 1, file.last_seq(db, table) + 1), True, key=lacks)
+
+
+def _settled(archive: "Archive", db: sqlite3.Connection, dead: list[str]) -> list[str]:
+    """The requests that were open when a backup was taken, and whose records were shipped afterwards."""
+    ids = [row[0] for owner in dead for row in db.execute("SELECT id FROM checkpoints WHERE owner = ?", [owner])]
+    return [row[0] for row in archive.rows("SELECT id FROM records WHERE id = ANY(?)", [ids])] if ids else []
 
 
 def _interrupt_after(db: sqlite3.Connection, seconds: float | None) -> None:

@@ -88,11 +88,19 @@ class InFile(Totalled):
 
 
 class Loose(Store):
-    def __init__(self, db: sqlite3.Connection, dead: Sequence[str], records_after: int, audits_after: int) -> None:
+    def __init__(
+        self,
+        db: sqlite3.Connection,
+        dead: Sequence[str],
+        records_after: int,
+        audits_after: int,
+        settled: Sequence[str] = (),
+    ) -> None:
+        """`settled` names the checkpoints whose records are in the other half."""
         self._db = db
         self._seqs = range(records_after + 1, file.last_seq(db, "records") + 1)
-        owners = ", ".join(f"CAST(x'{owner.encode().hex()}' AS TEXT)" for owner in dead)
-        self.interrupted = f"""(SELECT {from_json("records")}, {_ORIGIN} FROM checkpoints WHERE owner IN ({owners})
+        self.interrupted = f"""(SELECT {from_json("records")}, {_ORIGIN} FROM checkpoints
+            WHERE owner IN ({_literals(dead)}) AND checkpoints.id NOT IN ({_literals(settled)})
             AND NOT EXISTS (SELECT 1 FROM records WHERE records.id = checkpoints.id))"""
         newest = f"SELECT {COLUMNS}, {_ORIGIN} FROM records NOT INDEXED WHERE seq > {records_after:d}"
         self.records = f"({newest} UNION ALL SELECT * FROM {self.interrupted})" if dead else f"({newest})"
@@ -111,6 +119,10 @@ class Loose(Store):
         where = f"{began_in(selection.since_ms, selection.until_ms)} AND {names}"
         interrupted = self.rows(f"SELECT {COLUMNS} FROM {self.interrupted} WHERE {where} ORDER BY time_ms", parameters)
         return by_time(iter(interrupted), _pages(self._db, selection, self._seqs, self.extent))
+
+
+def _literals(texts: Sequence[str]) -> str:
+    return ", ".join(f"CAST(x'{text.encode().hex()}' AS TEXT)" for text in texts)
 
 
 def by_time(*exports: Iterator[Row]) -> Iterator[Row]:

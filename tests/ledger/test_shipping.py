@@ -10,9 +10,11 @@ import pytest
 
 from proxy.ledger import ArchiveError, Ledger, LedgerError, archive, probe, shipper
 from proxy.ledger.sums import DAY_MS
+from proxy.usage import Outcome
 from tests.ledger.making import (
     EVERYTHING,
     audit,
+    holding_open,
     read,
     record,
     running,
@@ -108,6 +110,22 @@ async def test_a_file_restored_from_a_backup_ships_its_new_records(tmp_path, pos
     assert archived(before + between + after)
 
 
+async def test_a_restored_file_does_not_add_what_was_shipped_after_its_backup(tmp_path, postgres_url):
+    live, backup = tmp_path / "live", tmp_path / "backup"
+    await write(live, shipped := some(10), postgres=postgres_url)
+    await write(live, waiting := some(7), [audit((3, 3), (2, 1))])
+    finishing, lost = some(2, outcome=Outcome.INTERRUPTED)
+    with holding_open(live, [finishing, lost]):
+        shutil.copytree(live, backup)
+        finished = record(id=finishing.id, completion_tokens=500)
+        await write(live, [finished], [audit((3, 3), (2, 1))], postgres=postgres_url)
+    everything = [*shipped, *waiting, finished, lost]
+    assert totals(backup, postgres_url) == summed(everything)
+    assert read(backup, postgres_url) == everything
+    with snapshot(backup, postgres_url) as taken:
+        assert [found.samples for found in taken.drift(EVERYTHING).values()] == [2]
+
+
 async def test_a_frozen_database_does_not_hold_up_spending(tmp_path, postgres, postgres_url, monkeypatch, caplog):
     monkeypatch.setattr(archive, "_GRACE_SECONDS", 0)
     await write(tmp_path / "other", some(1), postgres=postgres_url)
@@ -150,6 +168,25 @@ def test_an_encoding_that_cannot_hold_every_name_is_refused(tmp_path, postgres):
     postgres.query("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
     with pytest.raises(ArchiveError, match="ENCODING 'UTF8'"):
         probe(settings(tmp_path, postgres=postgres.url_of("latin")))
+
+
+@pytest.mark.parametrize("password", ["hunter/two", "hunter@two", "12/hunter", "hunter/tw?sslmode=o"])
+def test_a_password_that_breaks_the_url_is_not_taken_for_a_host_or_a_port(password):
+    with pytest.raises(LedgerError, match="%40 and %2F") as refused:
+        archive.Archive(f"postgresql://user:{password}@127.0.0.1:5432/db")
+    assert "hunter" not in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://user:hunter%40%2F?#@127.0.0.1:5432,[::1]/d%40b",
+        "postgresql://127.0.0.1/db?user=ops@example.com",
+        "host=/run/postgresql password=a@b/c@d",
+    ],
+)
+def test_an_at_sign_in_its_proper_place_is_accepted(url):
+    archive.Archive(url).close()
 
 
 async def test_errors_never_show_the_password(tmp_path, postgres):
