@@ -32,6 +32,7 @@ _LONG_EXPORT_ROWS = 20_000
 @dataclass(frozen=True)
 class Options:
     config: Path | None
+    data_dir: Path | None
     period: str | None
     since: str | None
     until: str | None
@@ -57,6 +58,7 @@ def _groups(_context: click.Context, _option: click.Parameter, values: Sequence[
 
 @click.command("usage", epilog=f"WHEN is like {periods.EXAMPLES}, in the config's time_zone.")
 @click.option("--config", "-c", type=click.Path(path_type=Path), help="The server's config. Without it, read ./data.")
+@click.option("--data-dir", type=Path, metavar="FOLDER", help="The ledger's folder, if the server was given one.")
 @click.option("--period", metavar="WHEN", help="The whole of this period.")
 @click.option("--since", metavar="WHEN", help="From the start of this.")
 @click.option("--until", metavar="WHEN", help="Up to the start of this, which is left out.")
@@ -78,10 +80,11 @@ def command(**given: Any) -> None:
         config = _load(options.config)
         zone = config.zone
         selection = _selection(options, zone)
-        reader = Reader(config.data_dir, None if options.local else config.ledger.postgres)
+        data_dir = options.data_dir or config.data_dir
+        reader = Reader(data_dir, None if options.local else config.ledger.postgres)
         with closing(reader), reader.snapshot() as snapshot:
             if not snapshot.exists:
-                _note(f"There is no ledger in {config.data_dir.absolute()}: nothing has been served from there.")
+                _note(f"There is no ledger in {data_dir.absolute()}: nothing has been served from there.")
             view = _view(snapshot, selection, options, zone)
             if options.format == "table" and options.id is None:
                 _note(_heading(selection, zone, None if options.drift else config.currency))

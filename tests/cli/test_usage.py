@@ -125,6 +125,8 @@ def test_periods_and_groups_follow_the_time_zone(data, usage):
         ("2026-12", "2026-12-01", "2027-01-01"),
         ("2026-12-01", "2026-12-01", "2026-12-02"),
         ("2026/2/3", "2026-02-03", "2026-02-04"),
+        ("20261201", "2026-12-01", "2026-12-02"),
+        ("2026-12-01 09:30 UTC", "2026-12-01T10:30", "2026-12-01T10:30"),
         ("2024", "2024-01-01", "2025-01-01"),
         ("today", "2027-01-06", "2027-01-07"),
         ("Yesterday", "2027-01-05", "2027-01-06"),
@@ -152,7 +154,7 @@ def test_periods_as_people_type_them(text, start, end):
     [
         (["--since", "2026-13"], "'2026-13' is not a date or a period. Try 2026-12"),
         (["--since", "5ms"], "is not a date or a period"),
-        (["--period", "9999"], "is not a date or a period"),
+        (["--period", "0000"], "is not a date or a period"),
         (["--until", ""], "is not a date or a period"),
         (["--since", "2026-12", "--until", "2026-12"], "use --period"),
         (["--period", "7d", "--since", "1d"], "but not both"),
@@ -163,6 +165,21 @@ def test_periods_as_people_type_them(text, start, end):
 )
 def test_a_bad_option_is_explained(usage, args, told):
     assert told in usage(*args, status=2).stderr
+
+
+@pytest.mark.parametrize("until", ["9999", "9999-12", "9999-12-31", "9999-12-31T23:59:59Z"])
+def test_the_last_date_means_no_end(data, usage, until):
+    fill(data, [record()])
+    found = usage("--since", "0001-01-01", "--until", until, "--format", "jsonl", config="time_zone: America/New_York")
+    assert [row["requests"] for row in objects(found)] == [1]
+
+
+@pytest.mark.parametrize("form", ["table", "csv"])
+def test_a_name_that_is_spelled_with_joiners_is_printed_as_it_is(data, usage, form):
+    names = ["\u0645\u06cc\u200c\u0631\u0648\u062f", "\U0001f469\u200d\U0001f4bb"]
+    fill(data, [record(tenant=name) for name in [*names, "ac\u200cme", "\u200d=1"]])
+    printed = usage("--format", form).stdout
+    assert all(name in printed for name in [*names, r"ac\u200cme", r"\u200d=1"])
 
 
 def test_names_survive_json_and_a_filter(data, usage):
@@ -232,6 +249,14 @@ def test_it_does_not_pass_one_replica_off_as_all_when_postgres_is_away(data, usa
 def test_with_no_config_it_reads_data_in_this_folder(tmp_path, data):
     fill(data, [record()])
     assert json.loads(run_tallygate("usage", "--format", "json", cwd=tmp_path).stdout)[0]["requests"] == 1
+
+
+def test_it_reads_the_folder_that_the_server_was_given(tmp_path, data, usage):
+    fill(data, [record()])
+    fill(tmp_path / "elsewhere", [record(), record()])
+    assert objects(usage("--data-dir", str(tmp_path / "elsewhere"), "--format", "jsonl"))[0]["requests"] == 2
+    without_config = run_tallygate("usage", "--data-dir", "elsewhere", "--format", "jsonl", cwd=tmp_path)
+    assert objects(without_config)[0]["requests"] == 2
 
 
 def export(folder, **streams):

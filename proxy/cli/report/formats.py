@@ -7,6 +7,7 @@ A number is written with all its digits, never by way of a float.
 import csv
 import io
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -26,13 +27,17 @@ Row = Sequence[Cell]
 _ROWS_THAT_SET_WIDTHS = 1000
 _MAX_PADDED_WIDTH = 48
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
+_JOINER = re.compile(r"(?<=[^\0-\x7f])[\u200c\u200d](?=[^\0-\x7f])")  # Persian and emoji are spelled with these
 _encode = msgspec.json.Encoder(enc_hook=lambda exact: msgspec.Raw(exact.encode())).encode
 
 
 def printable(text: str) -> str:
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    return "".join(
+        char if char.isprintable() or _JOINER.match(text, at) else char.encode("unicode_escape").decode()
+        for at, char in enumerate(text)
+    )
 
 
 def jsonl(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
@@ -114,7 +119,8 @@ def _padded(text: str, width: int, right: bool) -> str:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
+    seen = (char for char in text if char.isprintable() and not unicodedata.combining(char))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in seen)
 
 
 FORMATS: dict[str, Callable[[Sequence[str], Iterable[Row]], Iterator[str]]] = {

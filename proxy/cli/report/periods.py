@@ -17,6 +17,8 @@ _SECONDS = {
 _AGO = re.compile(rf"(?:last |past )?(\d{{1,9}}) ?({'|'.join(_SECONDS)})(?:(?<=[a-z]{{2}})s)?(?: ago)?")
 _NAMED = re.compile(r"(this|last)[ _-](day|week|month|year)")
 _DATE = re.compile(r"(\d{4})(?:[-/](\d\d?)(?:[-/](\d\d?))?)?")
+_COMPACT_DATE = re.compile(r"(\d{4})(\d\d)(\d\d)")
+_LAST_DAY = date(9998, 1, 1)  # people write 9999 for "no end", and a period there would end beyond the calendar
 _SYNONYMS = {"today": "this day", "yesterday": "last day", "now": "0s"}
 
 
@@ -37,13 +39,13 @@ def _parse(words: str, now_ms: int, zone: tzinfo) -> tuple[int, int]:
         if found[1] == "last":
             first = _first_day(first - timedelta(days=1), found[2])
         return _span(first, found[2], zone)
-    if found := _DATE.fullmatch(words):
+    if found := _DATE.fullmatch(words) or _COMPACT_DATE.fullmatch(words):
         year, month, day = found.groups()
         unit = "day" if day else "month" if month else "year"
-        return _span(date(int(year), int(month or 1), int(day or 1)), unit, zone)
+        return _span(min(date(int(year), int(month or 1), int(day or 1)), _LAST_DAY), unit, zone)
     if re.fullmatch(r"\d{9,10}", words):
         return int(words) * 1000, int(words) * 1000
-    moment = datetime.fromisoformat(words.upper())
+    moment = datetime.fromisoformat(re.sub(r" ?(utc|gmt)$", "z", words).upper())
     time_ms = to_ms(moment if moment.tzinfo else moment.replace(tzinfo=zone))
     return time_ms, time_ms
 
