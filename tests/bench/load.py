@@ -72,7 +72,7 @@ class Chat:
 class Client(Messages):
     """One connection. `first_token` resolves to the time at which the current answer's first token arrived."""
 
-    done: asyncio.Future[None] | None = None
+    done: asyncio.Future[BadAnswer | None] | None = None
 
     def send(self, request: bytes) -> None:
         loop = asyncio.get_running_loop()
@@ -84,7 +84,8 @@ class Client(Messages):
         self.transport.write(request)
 
     async def finish(self, chat: Chat) -> None:
-        await self.done
+        if failure := await self.done:
+            raise failure
         chat.check(self.status, b"".join(self.pieces))
 
     async def ask(self, chat: Chat, request: bytes) -> None:
@@ -105,7 +106,7 @@ class Client(Messages):
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.done and not self.done.done():
-            self.done.set_exception(BadAnswer(f"the connection was lost: {error!r}"))
+            self.done.set_result(BadAnswer(f"the connection was lost: {error!r}"))
 
 
 class Witness(Client):
@@ -130,7 +131,6 @@ async def connections(port: int, count: int, kind: type[Client] = Client) -> Asy
             yield clients
     finally:
         for client in clients:
-            client.done = None
             client.transport.abort()
 
 
@@ -162,13 +162,12 @@ async def back_to_back(clients: Sequence[Client], chat: Chat, requests: Iterator
 
 
 async def opened(clients: Sequence[Client], chat: Chat) -> None:
-    """Starts a stream on each connection, a hundred at a time, and returns when each has a token or has ended."""
+    """Starts a stream on each connection, and returns when each has a token or has ended."""
     request = chat.request()
-    for start in range(0, len(clients), 100):
-        for client in clients[start : start + 100]:
-            client.send(request)
-        for client in clients[start : start + 100]:
-            await asyncio.wait([client.first_token, client.done], return_when=asyncio.FIRST_COMPLETED)
+    for client in clients:
+        client.send(request)
+    for client in clients:
+        await asyncio.wait([client.first_token, client.done], return_when=asyncio.FIRST_COMPLETED)
 
 
 async def first_token_seconds(client: Client, chat: Chat, request: bytes) -> float:

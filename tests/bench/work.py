@@ -5,8 +5,9 @@ import asyncio
 import itertools
 import socket
 import statistics
+import sys
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, replace
 from http.client import HTTPResponse
 
@@ -104,15 +105,19 @@ async def open_streams(contender: Contender, effort: Effort) -> Rounds:
         with contender.running() as running:
             await cpu_an_answer(running, Chat(chunks=2), 4, WARM_UP)
             before = running.resident_bytes()
-            async with connections(running.port, effort.of(5000)) as clients:
-                await load.opened(clients, chat)
+            async with AsyncExitStack() as stack:
+                clients: list[load.Client] = []
+                for _ in range(effort.of(50)):  # a hundred at a time, so that no connection waits idle
+                    clients += await stack.enter_async_context(connections(running.port, 100))
+                    await load.opened(clients[-100:], chat)
                 await asyncio.sleep(chat.gap_ms / 1000 + 0.5)
                 grown = running.resident_bytes() - before
                 output = sum(piece.count(WORD) for client in clients for piece in client.pieces) * len(WORD)
                 await release_streams(contender)
                 endings = await asyncio.gather(*(client.finish(chat) for client in clients), return_exceptions=True)
-        failed = sum(ending is not None for ending in endings)
-        yield failed, ((grown - output) / len(clients) - chat.prompt_bytes) / 1000
+        if failures := [ending for ending in endings if ending is not None]:
+            print(f"The first stream of {contender.name} to fail: {failures[0]}", file=sys.stderr)
+        yield len(failures), ((grown - output) / len(clients) - chat.prompt_bytes) / 1000
 
 
 def ask_blocking(port: int, chat: Chat, request: bytes) -> None:
