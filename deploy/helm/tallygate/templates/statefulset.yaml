@@ -55,7 +55,7 @@ spec:
           ports:
             - {name: api, containerPort: 8080}
             - {name: admin, containerPort: 9464}
-          startupProbe:  # five minutes, for a first download of tokenizers
+          startupProbe:  # passes once the admin port is open; readiness waits for the tokenizers
             httpGet: {path: /healthz, port: admin}
             periodSeconds: 2
             failureThreshold: 150
