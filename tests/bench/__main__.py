@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import resource
+import signal
 import sys
 import tempfile
 import traceback
@@ -92,6 +93,7 @@ def main(rows: Sequence[str], contenders: Sequence[str], rounds: int, smoke: boo
     A figure is the median of the rounds; a longest delay is the worst of them. A missed target is reported, and only
     a failure to measure is an error.
     """
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # unwinding ends the contenders
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard) if hard > 0 else OPEN_FILES), hard))
     versions = [f"{name} {version}" for name in contenders if (version := prepare(name))]
