@@ -4,6 +4,9 @@ from enum import Enum, auto
 
 from msgspec import Struct, field
 
+# Below this, a completion that exceeds its text by the prompt's size may as well have a stop sequence hidden in it.
+SHORTEST_TELLING_PROMPT = 8
+
 
 class Finish(Enum):
     STOP = auto()  # the model wrote its end token, or a stop sequence
@@ -44,6 +47,8 @@ class Evidence(Struct):
     choices: dict[int, Choice] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
     stale: bool = False  # output arrived after the report, so its completion count is only a floor
+    prompt_in_completion: int = 0  # the server's running count began at the prompt's size, and still includes it
+    last_total: int | None = None  # the report adds up several claims; this is the last, in case it was the total
     failed: bool = False  # the server reported an error
     stored_id: str | None = None  # the id under which the server keeps this response for later requests
 

@@ -7,26 +7,25 @@ from functools import partial
 from aiohttp import web
 
 from proxy.accounting import Account, Books, Ticket
-from proxy.caller import Caller
 from proxy.refusal import Refusal, bad_request
 from proxy.relay import headers
 from proxy.relay.incoming import read_body
 from proxy.relay.outlet import Outlet
 from proxy.relay.streamed import StreamRelay
-from proxy.relay.whole import relay_whole
+from proxy.relay.whole import read_whole, relay_whole
 from proxy.services import Services
 from proxy.upstreams import Outbound, Reply
 from proxy.usage import Outcome
 from proxy.wire.call import LARGE_BODY_BYTES, Call
-from proxy.wire.framing import framer_for
+from proxy.wire.framing import EventFramer, framer_for
 from proxy.wire.routes import Metered
 
 
 async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books: Books) -> web.StreamResponse:
     services = books.services
     call, received = await _inspect(request, route, services)
-    account = Account(books, ticket, call, _billed_model(call.model, ticket.caller, services))
-    pinned = await services.stored.locate(ticket.caller, call.continues) if call.continues else None
+    account = Account(books, ticket, call)
+    pinned = await account.locate_earlier_turns()
     if not services.ledger.accepting:
         raise Refusal(503, "ledger_unavailable", "Usage cannot be recorded just now.", retry_after_ms=5000)
 
@@ -60,20 +59,6 @@ async def _inspect(request: web.BaseRequest, route: Metered, services: Services)
     return route.api.inspect(body, content_type), received
 
 
-def _billed_model(asked: str, caller: Caller, services: Services) -> str:
-    """The name that prices and limits go by. Another name for the same model must not escape them."""
-    name = asked or services.pool.resolve("") or ""
-    caller.require(name)
-    configured = services.config.models
-    if name in configured or name in caller.model_limits:
-        return name
-    served = services.pool.resolve(name) or name
-    for alias in (served, served.removesuffix(":latest"), name.removesuffix(":latest")):
-        if alias in configured or alias in caller.model_limits:
-            return alias
-    return name
-
-
 def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, services: Services) -> Outbound:
     call, ticket = account.call, account.ticket
     return Outbound(
@@ -98,6 +83,9 @@ async def _relay(
     passed.update(route.dialect.limit_headers(account.hold.standing, time.time()))
     passed[headers.ID_HEADER] = account.ticket.id
     framer = framer_for(passed.get("Content-Type", "")) if reply.status < 300 else None
+    if framer is None and reply.status < 300 and account.call.stream:  # perhaps a stream under a wrong Content-Type
+        reply.body = await read_whole(reply, config)
+        framer = EventFramer() if reply.body.startswith((b"data:", b"event:")) else None
     stream = framer and account.call.open_stream(framer, reply.injected, config.usage_on_finish_chunk)
     if not stream:
         return await relay_whole(reply, account, passed, config)

@@ -35,6 +35,12 @@ class Claim(NamedTuple):
     response_id: str
     tenant: str
     upstream: str
+    tokens: int
+
+
+class Stored(NamedTuple):
+    upstream: str
+    tokens: int  # of the conversation so far, which a request that continues it has in its prompt
 
 
 class StoredResponses:
@@ -57,26 +63,26 @@ class StoredResponses:
             log.warning("the owners of %d stored responses are lost: %s", len(self._unsaved), error)
         await self._store.close()
 
-    async def locate(self, caller: Caller, response_id: str) -> str:
-        """The name of the upstream that holds it. An unknown id and another tenant's get the same Refusal."""
-        upstream = None
+    async def locate(self, caller: Caller, response_id: str) -> Stored:
+        """An unknown id and another tenant's get the same Refusal."""
+        stored = None
         if _ID.fullmatch(response_id):
             try:
                 await self._save_unsaved()  # one of them may contest this id
-                upstream = await self._store.holder(response_id, caller.tenant)
+                stored = await self._store.holder(response_id, caller.tenant)
             except _STORE_ERRORS as error:
                 log.warning("the owner of a stored response cannot be looked up: %s", error)
                 message = "The owner of a stored response cannot be checked just now."
                 raise Refusal(503, "stored_responses_unavailable", message, retry_after_ms=1000) from None
-        if upstream is None:
+        if stored is None:
             raise Refusal(404, "response_not_found", "No stored response of yours has this id.")
-        return upstream
+        return stored
 
-    async def claim(self, caller: Caller, response_id: str, upstream_name: str) -> None:
+    async def claim(self, caller: Caller, response_id: str, upstream_name: str, tokens: int) -> None:
         """A claim that cannot be saved now, or whose saving is cancelled, is saved as soon as it can be."""
         if not _ID.fullmatch(response_id):
             return
-        claim, saved = Claim(response_id, caller.tenant, upstream_name), False
+        claim, saved = Claim(response_id, caller.tenant, upstream_name, tokens), False
         try:
             await self._store.save(claim)
             saved = True
@@ -106,12 +112,12 @@ class StoredResponses:
 
 
 class _InRedis:
-    """A hash of `tenant` and `upstream` for each id. A contested id has an empty upstream."""
+    """A hash of `tenant`, `upstream` and `tokens` for each id. A contested id has an empty upstream."""
 
     _SAVE = """
         local tenant, upstream = unpack(redis.call('HMGET', KEYS[1], 'tenant', 'upstream'))
         local contested = tenant and (tenant ~= ARGV[1] or upstream == '')
-        redis.call('HSET', KEYS[1], 'tenant', ARGV[1], 'upstream', contested and '' or ARGV[2])
+        redis.call('HSET', KEYS[1], 'tenant', ARGV[1], 'upstream', contested and '' or ARGV[2], 'tokens', ARGV[4])
         return redis.call('EXPIRE', KEYS[1], ARGV[3])
     """
 
@@ -120,11 +126,13 @@ class _InRedis:
 
     async def save(self, claim: Claim) -> None:
         key = self._key(claim.response_id)
-        await self._redis.call("EVAL", self._SAVE, 1, key, claim.tenant, claim.upstream, KEPT_SECONDS)
+        await self._redis.call("EVAL", self._SAVE, 1, key, claim.tenant, claim.upstream, KEPT_SECONDS, claim.tokens)
 
-    async def holder(self, response_id: str, tenant: str) -> str | None:
-        owner, upstream = await self._redis.call("HMGET", self._key(response_id), "tenant", "upstream")
-        return upstream.decode() if upstream and owner == tenant.encode() else None
+    async def holder(self, response_id: str, tenant: str) -> Stored | None:
+        owner, upstream, tokens = await self._redis.call(
+            "HMGET", self._key(response_id), "tenant", "upstream", "tokens"
+        )
+        return Stored(upstream.decode(), int(tokens)) if upstream and owner == tenant.encode() else None
 
     async def close(self) -> None:
         """The link is the limiter's."""
@@ -140,13 +148,13 @@ class _InFile:
         PRAGMA journal_mode = WAL;
         PRAGMA synchronous = NORMAL;
         CREATE TABLE IF NOT EXISTS claims_v1 (
-            id TEXT PRIMARY KEY, tenant TEXT NOT NULL, upstream TEXT, expires INTEGER NOT NULL
+            id TEXT PRIMARY KEY, tenant TEXT NOT NULL, upstream TEXT, tokens INTEGER NOT NULL, expires INTEGER NOT NULL
         ) WITHOUT ROWID;
         CREATE INDEX IF NOT EXISTS claims_v1_by_expiry ON claims_v1 (expires);
     """
     _SAVE = """
-        INSERT INTO claims_v1 VALUES (:response_id, :tenant, :upstream, :now + :kept)
-        ON CONFLICT (id) DO UPDATE SET tenant = :tenant, expires = :now + :kept, upstream =
+        INSERT INTO claims_v1 VALUES (:response_id, :tenant, :upstream, :tokens, :now + :kept)
+        ON CONFLICT (id) DO UPDATE SET tenant = :tenant, tokens = :tokens, expires = :now + :kept, upstream =
             CASE WHEN expires <= :now OR (tenant = :tenant AND upstream IS NOT NULL) THEN :upstream END
     """
     _DROP_EXPIRED = "DELETE FROM claims_v1 WHERE id IN (SELECT id FROM claims_v1 WHERE expires <= ? LIMIT 16)"
@@ -160,10 +168,10 @@ class _InFile:
     async def save(self, claim: Claim) -> None:
         await self._run(lambda: self._save(claim))
 
-    async def holder(self, response_id: str, tenant: str) -> str | None:
-        query = "SELECT upstream FROM claims_v1 WHERE id = ? AND tenant = ? AND expires > ?"
+    async def holder(self, response_id: str, tenant: str) -> Stored | None:
+        query = "SELECT upstream, tokens FROM claims_v1 WHERE id = ? AND tenant = ? AND expires > ?"
         row = await self._run(lambda: self._open().execute(query, (response_id, tenant, self._clock())).fetchone())
-        return row[0] if row else None
+        return Stored(*row) if row and row[0] else None
 
     async def close(self) -> None:
         if self._connection:

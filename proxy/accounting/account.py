@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from proxy import logs
 from proxy.accounting.gate import Gate
+from proxy.accounting.naming import model_names
 from proxy.accounting.recounts import Recounts
 from proxy.accounting.ticket import Ticket
 from proxy.counting.judge import MOST_BYTES_A_TOKEN, NOTHING, Bill, Case
 from proxy.evidence import Evidence, Finish
 from proxy.limits import Ask, Hold
 from proxy.upstreams import Outbound
-from proxy.usage import Counts, Outcome, Record, Source
+from proxy.usage import UNLIMITED, Counts, Outcome, Record, Source
 from proxy.wire.call import Call
 from proxy.wire.stream import Stream
 
@@ -34,25 +35,34 @@ class Account:
     hold: Hold
     outbound: Outbound
 
-    def __init__(self, books: "Books", ticket: Ticket, call: Call, model: str) -> None:
+    def __init__(self, books: "Books", ticket: Ticket, call: Call) -> None:
         self.ticket = ticket
         self.call = call
-        self.model = model
         self.status = CLIENT_CLOSED_STATUS
         self.ttft_ms: int | None = None
         self.answer: Evidence | None = None  # of an answer that was read whole
         self._stream: Stream | None = None
         self._books = books
         self._services = services = books.services
-        self._settings = services.config.model(model)  # so the price in force at the start is the one charged
-        self._recounts = Recounts(services, ticket, model, call.prompt)
+        self.model, self._configured_as = model_names(call.model, ticket.caller, services)
+        self._settings = services.config.model(self._configured_as)  # the price in force at the start is charged
+        self._recounts = Recounts(services, ticket, self._configured_as, call)
         self._settlement: Bill | asyncio.Task[Bill] | None = None
         self._checkpointed_size: int | None = None
         self._counting_prompt = False
 
+    async def locate_earlier_turns(self) -> str | None:
+        """The upstream that holds the stored response which this request continues, if it continues one."""
+        if not self.call.continues:
+            return None
+        stored = await self._services.stored.locate(self.ticket.caller, self.call.continues)
+        self._recounts.earlier_turns = stored.tokens
+        return stored.upstream
+
     async def reserve(self) -> None:
         ticket, call, services = self.ticket, self.call, self._services
-        likely, at_most = services.counter.guess(self.model, call.prompt)
+        self._own_cap = call.binding_cap(lambda: services.pool.serving(call.model).kind)
+        likely, at_most = self._recounts.guess()
         ask = Ask(
             id=ticket.id,
             time_ms=ticket.time_ms,
@@ -64,8 +74,8 @@ class Account:
             count_prompt=self._recounts.prompt_total,
             stream=call.stream,
             choices=call.choices,
-            cap=call.cap,
-            context_window=self._settings.context_window or services.pool.context_window(self.model),
+            cap=self._own_cap,
+            context_window=self._settings.context_window or services.pool.context_window(self._configured_as),
             audio_ms=self._recording_ms(),
         )
         self.hold = await services.limiter.reserve(ask)
@@ -73,7 +83,7 @@ class Account:
     def follow(self, stream: Stream) -> Gate:
         self._stream = stream
         self._recounts.upstream = self.outbound.upstream
-        return Gate(stream, self.hold, max(self.call.choices, 1), self._cap(), self._recounts.texts)
+        return Gate(stream, self.hold, max(self.call.choices, 1), self._cap(), self._recounts)
 
     async def settle(self, outcome: Outcome) -> Bill:
         """Returns once the limiter and the ledger have the record, so the client's next request finds it charged."""
@@ -81,7 +91,8 @@ class Account:
         bill = settlement if isinstance(settlement, Bill) else await asyncio.shield(settlement)
         evidence = self._stream.seen if self._stream else self.answer
         if evidence and evidence.stored_id and self.outbound.upstream:
-            await self._services.stored.claim(self.ticket.caller, evidence.stored_id, self.outbound.upstream.name)
+            holder, tokens = self.outbound.upstream.name, bill.usage.total_tokens - bill.usage.reasoning_tokens
+            await self._services.stored.claim(self.ticket.caller, evidence.stored_id, holder, tokens)
         return bill
 
     def close(self, outcome: Outcome) -> None:
@@ -110,15 +121,15 @@ class Account:
         self._services.ledger.checkpoint(self._record(case, bill, Outcome.INTERRUPTED))
 
     def _count_prompt_soon(self) -> None:
-        if not self._counting_prompt and self._services.counter.has_tokenizer(self.model):
+        if not self._counting_prompt and self._services.counter.has_tokenizer(self._configured_as):
             self._counting_prompt = True
             self._books.run_if_idle(self._recounts.prompt)
 
     def _begin_settling(self, outcome: Outcome) -> Bill | asyncio.Task[Bill]:
         self._recounts.upstream = self.outbound.upstream
         case = self._case(whole=outcome is Outcome.COMPLETED)
-        if case.whole and self._stopped_at_our_cap(case.evidence):
-            outcome = Outcome.QUOTA_CUT
+        if case.evidence.failed:  # an SDK that raises on the error leaves before the server does
+            outcome = Outcome.UPSTREAM_ERROR
         if self.status >= 300 and self.status != CLIENT_CLOSED_STATUS:
             self._settlement = self._enter(case, NOTHING, Outcome.UPSTREAM_ERROR)
         elif outcome is Outcome.UPSTREAM_ERROR and not case.evidence.size:
@@ -139,6 +150,8 @@ class Account:
 
     def _enter(self, case: Case, bill: Bill, outcome: Outcome) -> Bill:
         services, ticket = self._services, self.ticket
+        if case.whole and self._stopped_at_our_cap(case.evidence, bill):
+            outcome = Outcome.QUOTA_CUT
         record = self._record(case, bill, outcome)
         self._books.open_accounts.discard(self)
         self.hold.settle(record)
@@ -165,16 +178,18 @@ class Account:
         own, ours = self.call.cap, self.hold.cap
         return min(own, ours) if own and ours else own or ours
 
-    def _stopped_at_our_cap(self, evidence: Evidence) -> bool:
-        if self.hold.cap is None or self._cap() == self.call.cap:
+    def _stopped_at_our_cap(self, evidence: Evidence, bill: Bill) -> bool:
+        ours, tokens = self.hold.cap, bill.usage.completion_tokens
+        if ours is None or ours >= (self._own_cap or UNLIMITED) or tokens < ours:
             return False
-        return any(choice.finish is Finish.LENGTH for choice in evidence.choices.values())
+        # Some servers say `stop` at the cap too.
+        return tokens == ours or any(choice.finish is Finish.LENGTH for choice in evidence.choices.values())
 
     def _rough_bill(self, case: Case) -> Bill:
         """The bill from what is at hand, without tokenizing."""
         prompt = output = None
         if case.doubts_prompt():
-            likely, _ = self._services.counter.guess(self.model, self.call.prompt)
+            likely, _ = self._recounts.guess()
             prompt = self._recounts.known_prompt or Counts([likely], Source.ESTIMATE)
         if (
             case.evidence.report.completion_tokens is None

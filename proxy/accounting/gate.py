@@ -4,29 +4,22 @@ Far from a quota's end, bytes stand in for tokens: a token is at least one byte,
 the end, the text that is new since the last count is tokenized. A chunk that does not fit is never passed on.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-
+from proxy.accounting.recounts import Recounts
 from proxy.limits import Hold
-from proxy.usage import Counts, Source
-from proxy.wire.stream import Stream
+from proxy.usage import Source
+from proxy.wire.stream import UNSEEN, Stream
 
 
 class Gate:
-    def __init__(
-        self,
-        stream: Stream,
-        hold: Hold,
-        choices: int,
-        cap: int | None,
-        count: Callable[[Sequence[str]], Awaitable[Counts]],
-    ) -> None:
+    def __init__(self, stream: Stream, hold: Hold, choices: int, cap: int | None, recounts: Recounts) -> None:
         self._stream = stream
         self._hold = hold
         self._choices = choices
         self._cap = cap
-        self._count = count
+        self._recounts = recounts
         self._counted_tokens = 0
         self._counted_size = 0
+        self._counted_unseen = 0
         self._counted_parts: dict[tuple[int, bool], int] = {}
         self._allow(0, 0)
 
@@ -58,13 +51,17 @@ class Gate:
                 if new := part[self._counted_parts.get((index, is_reasoning), 0) :]:
                     texts.append(new.decode(errors="replace"))
                     self._counted_parts[index, is_reasoning] = len(part)
-        counts = await self._count([*texts, self._stream.waiting.decode(errors="replace")])
-        *passed_on, waiting = counts.each
-        self._counted_size = self._stream.size
-        self._counted_tokens += sum(passed_on)
+        next_text = self._stream.waiting.strip(UNSEEN)
+        counts = await self._recounts.texts([*texts, next_text.decode(errors="replace")])
+        *passed_on, next_tokens = counts.each
+        unseen = self._stream.size - evidence.size
+        tokens = self._counted_tokens + sum(passed_on) + unseen - self._counted_unseen
         if counts.source is Source.ESTIMATE:
-            self._counted_tokens = max(self._counted_tokens, evidence.chunks)
-        running = evidence.report.completion_tokens or 0
-        if running <= self._counted_size:  # the server's own count sees tokens that we cannot
-            self._counted_tokens = max(self._counted_tokens, running)
-        return self._counted_tokens + max(waiting, 1)
+            tokens = max(tokens, evidence.chunks)
+        running = (evidence.report.completion_tokens or 0) - evidence.prompt_in_completion
+        self._counted_tokens = max(tokens, running)
+        self._counted_size, self._counted_unseen = self._stream.size, unseen
+        # If the prompt was held at our own count and the server's is higher, the rest comes out of the output's hold.
+        held = self._recounts.known_prompt
+        unheld = max(0, (evidence.report.prompt_tokens or 0) - held.total) if held else 0
+        return self._counted_tokens + unheld + max(1, next_tokens + len(self._stream.waiting) - len(next_text))

@@ -5,25 +5,36 @@ from collections.abc import Sequence
 from proxy.accounting.ticket import Ticket
 from proxy.counting.judge import Bill, Case, Output
 from proxy.evidence import Finish
-from proxy.prompt import Prompt, ServerTokenizer
+from proxy.prompt import ServerTokenizer
 from proxy.services import Services
 from proxy.upstreams import Upstream
 from proxy.upstreams.tokenize import tokenizer_of
 from proxy.usage import Audit, Counts, Source
+from proxy.wire.call import Call
 
 
 class Recounts:
-    def __init__(self, services: Services, ticket: Ticket, model: str, prompt: Prompt) -> None:
+    def __init__(self, services: Services, ticket: Ticket, model: str, call: Call) -> None:
         self._services = services
         self._ticket = ticket
         self._model = model
-        self._prompt = prompt
+        self._asked_model = call.model
+        self._prompt = call.prompt
+        self.earlier_turns = 0  # tokens that the server puts before the prompt, from a stored response
         self.upstream: Upstream | None = None
         self.known_prompt: Counts | None = None
 
+    def guess(self) -> tuple[int, int]:
+        """The prompt's likely tokens and the most that it can have, without reading it."""
+        likely, at_most = self._services.counter.guess(self._model, self._prompt)
+        return likely + self.earlier_turns, at_most + self.earlier_turns
+
     async def prompt(self) -> Counts:
         if self.known_prompt is None or self.known_prompt.source is Source.ESTIMATE:
-            self.known_prompt = await self._services.counter.prompt(self._model, self._prompt, self._server())
+            counts = await self._services.counter.prompt(self._model, self._prompt, self._server())
+            self.known_prompt = (
+                Counts([counts.total + self.earlier_turns], Source.ESTIMATE) if self.earlier_turns else counts
+            )
         return self.known_prompt
 
     async def prompt_total(self) -> int:
@@ -70,5 +81,5 @@ class Recounts:
         return Counts([-(-audio_ms * rate // 1000)], Source.ESTIMATE) if audio_ms else None
 
     def _server(self) -> ServerTokenizer | None:
-        upstream = self.upstream or self._services.pool.serving(self._model)
-        return tokenizer_of(upstream, self._model, self._ticket.credentials)
+        upstream = self.upstream or self._services.pool.serving(self._asked_model)
+        return tokenizer_of(upstream, self._asked_model or self._model, self._ticket.credentials)

@@ -65,7 +65,7 @@ def _redis_url(value: object) -> str:
         return url
     example = "redis://:password@10.0.0.5:6379/0, with any / ? or # in the password percent-encoded"
     parts = _split(url, ("redis", "rediss"), example)
-    if not re.fullmatch(r"(/\d*)?/?", parts.path):
+    if parts.fragment or not re.fullmatch(r"(/\d*)?/?", parts.path):
         raise ValueError(f"must end in a database number or in nothing, like {example}")
     return parts._replace(path=parts.path.rstrip("/")).geturl()
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from typing import Annotated, Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from pydantic import BeforeValidator, PlainValidator
 
@@ -177,9 +177,9 @@ def _credential(value: object) -> str:
 
 
 def _tenant_key(value: object) -> str:
-    key = _credential(value)
+    key = text(value)
     if not key.lower().startswith("sha256:"):
-        return key
+        return _credential(value)
     if not re.fullmatch(r"[0-9a-fA-F]{64}", key[7:]):
         raise ValueError("sha256: must be followed by 64 hex digits; `tallygate keys new` prints such a line")
     return key.lower()
@@ -206,6 +206,8 @@ def _time_zone(value: object) -> str:
     try:
         return ZoneInfo(name).key
     except (ZoneInfoNotFoundError, ValueError, OSError):
+        if known := next((zone for zone in available_timezones() if zone.lower() == name.lower()), None):
+            return known
         raise ValueError("is not a known time zone; write an IANA name like Europe/Berlin, or UTC") from None
 
 

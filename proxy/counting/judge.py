@@ -6,7 +6,7 @@ checks are cheap and only ask for a recount; the recount decides. An estimate ov
 
 from msgspec import Struct
 
-from proxy.evidence import Choice, Evidence, Finish
+from proxy.evidence import SHORTEST_TELLING_PROMPT, Choice, Evidence, Finish
 from proxy.prompt import Prompt
 from proxy.usage import Counts, Reason, Source, Usage
 
@@ -15,8 +15,6 @@ MOST_BYTES_A_TOKEN = 6
 FEWEST_BYTES_A_TOKEN = 2.5
 # A count is too low below this share of the recount. Encoding a text afresh rarely gives more tokens than made it.
 TOO_LOW_SHARE = {Source.TOKENIZER: 0.8, Source.ESTIMATE: 0.4}
-# Below this, a completion that exceeds its recount by the prompt's size may as well have a stop sequence hidden in it.
-SHORTEST_TELLING_PROMPT = 8
 
 
 class Bill(Struct, frozen=True, gc=False):
@@ -59,7 +57,7 @@ class Case(Struct):
         reported = evidence.report.completion_tokens
         if not self.choices:
             return False
-        if reported is None or evidence.stale:
+        if reported is None or evidence.stale or evidence.prompt_in_completion:
             return True
         size, chunks = evidence.size, evidence.chunks
         return (
@@ -80,9 +78,11 @@ class Case(Struct):
         for choice, reasoning, text in zip(
             self.evidence.choices.values(), counts.each[::2], counts.each[1::2], strict=True
         ):
-            tokens = reasoning + text - (choice.echoed_tokens if text >= choice.echoed_tokens else 0)
+            # A text far shorter than the prompt holds no echo of it: many servers ignore `echo`.
+            echo = min(text, choice.echoed_tokens) if text >= choice.echoed_tokens / 2 else 0
+            tokens = reasoning + text - echo
             # A server needs at least one token to have something new to send.
-            visible.append(max(tokens, choice.chunks) if counts.source is Source.ESTIMATE else tokens)
+            visible.append(max(tokens, choice.chunks) if counts.source is Source.ESTIMATE and not echo else tokens)
         return Output(visible, sum(counts.each[::2]), counts.source)
 
     def bill(self, prompt_recount: Counts | None = None, output: Output | None = None) -> Bill:
@@ -92,11 +92,13 @@ class Case(Struct):
         if prompt_recount and (prompt_fault := self._prompt_fault(prompt_recount)):
             prompt, prompt_source = prompt_recount.total, prompt_recount.source
 
+        if output and self._last_claim_was_the_total(output):
+            report.completion_tokens = self.evidence.last_total
         completion, source, fault, odd = report.completion_tokens or 0, Source.UPSTREAM, None, False
         reasoning = report.reasoning_tokens
         if output and (fault := self._completion_fault(output)):
             completion, source, reasoning = self.recounted(output), output.source, output.reasoning
-            if fault is Reason.CUT_SHORT and completion < (floor := self._sound_floor()):
+            if completion < (floor := self._sound_floor(fault)):
                 completion, source = floor, Source.UPSTREAM
         elif output:
             odd = self._exceeds_cap(completion) or (
@@ -135,22 +137,49 @@ class Case(Struct):
         reported = self.evidence.report.completion_tokens
         if reported is None or self.evidence.stale:
             return self._why_missing()
-        if reported == 0:
-            return Reason.ZERO if any(output.visible) else None
-        if reported < sum(output.visible) * TOO_LOW_SHARE[output.source] - 1 or self._is_one_choice(reported, output):
-            return Reason.TOO_LOW
-        if self._holds_the_prompt(reported, output):
+        if self.evidence.prompt_in_completion:
             return Reason.TOO_HIGH
-        if self._exceeds_cap(reported) and self.cap and self.recounted(output) <= (self.cap + 1) * self.choices:
+        # The echo of token ids is only roughly told from output, so it convicts only a report with no prompt either.
+        echoed = any(choice.echoed_tokens for choice in self.evidence.choices.values())
+        if not (echoed and self.evidence.report.prompt_tokens):
+            if reported == 0:
+                return Reason.ZERO if any(output.visible) else None
+            if reported < sum(output.visible) * TOO_LOW_SHARE[output.source] - 1:
+                return Reason.TOO_LOW
+        if self._is_one_choice(reported, output):
+            return Reason.TOO_LOW
+        if self._holds_the_prompt(reported, output) or self._only_the_count_exceeds_cap(reported, output):
             return Reason.TOO_HIGH
         return None
+
+    def _only_the_count_exceeds_cap(self, reported: int, output: Output) -> bool:
+        recounted = self.recounted(output)
+        if not (self.cap and self._exceeds_cap(reported)) or recounted > (self.cap + 1) * self.choices:
+            return False
+        return output.source is Source.TOKENIZER or recounted < reported * TOO_LOW_SHARE[Source.ESTIMATE]
 
     def _why_missing(self) -> Reason:
         return Reason.MISSING if self.whole else Reason.CUT_SHORT
 
-    def _sound_floor(self) -> int:
-        reported = self.evidence.report.completion_tokens or 0
-        return reported if reported <= self.evidence.size else 0
+    def _sound_floor(self, fault: Reason) -> int:
+        """What a faulty count still proves. It has seen tokens that a recount cannot."""
+        evidence = self.evidence
+        reported = evidence.report.completion_tokens or 0
+        if evidence.prompt_in_completion:
+            return reported - evidence.prompt_in_completion
+        return reported if fault is Reason.CUT_SHORT and reported <= evidence.size else 0
+
+    def _last_claim_was_the_total(self, output: Output) -> bool:
+        last, added = self.evidence.last_total, self.evidence.report.completion_tokens or 0
+        if last is None or self._has_tool_calls():
+            return False
+        recounted = self.recounted(output)
+        margin = 1.15 if output.source is Source.TOKENIZER else 1.4
+        return added > recounted * margin and abs(last - recounted) < added - recounted
+
+    def _has_tool_calls(self) -> bool:
+        """Their syntax is hidden, and may be of any size."""
+        return any(choice.finish is Finish.OTHER for choice in self.evidence.choices.values())
 
     def _all_at_cap(self, tokens_each: float) -> bool:
         choices = self.evidence.choices.values()
@@ -174,9 +203,7 @@ class Case(Struct):
         prompt = report.prompt_tokens or 0
         if prompt < SHORTEST_TELLING_PROMPT or reported < prompt or report.reasoning_tokens:
             return None
-        if any(choice.finish is Finish.OTHER for choice in self.evidence.choices.values()):
-            return None  # tool-call syntax is hidden, and may be of any size
-        return reported - prompt
+        return None if self._has_tool_calls() else reported - prompt
 
     def _may_hold_the_prompt(self, reported: int, size: int, chunks: int) -> bool:
         rest = self._less_the_prompt(reported)

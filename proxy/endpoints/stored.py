@@ -14,5 +14,5 @@ async def stored_response(request: web.BaseRequest, caller: Caller, services: Se
     response_id, slash, action = request.path.partition("/responses/")[2].partition("/")
     if (request.method, slash + action) not in _ACTIONS:
         raise Refusal(404, "unknown_route", f"The proxy does not serve {request.method} {request.path[:200]!r}.")
-    upstream = await services.stored.locate(caller, response_id)  # which accepts only ids that are safe in a path
-    return await forward(request, caller, services, path=request.path, pinned=upstream)
+    stored = await services.stored.locate(caller, response_id)  # which accepts only ids that are safe in a path
+    return await forward(request, caller, services, path=request.path, pinned=stored.upstream)

@@ -73,6 +73,9 @@ class Pool:
         """The served name that a client's name means, or None if nobody lists it."""
         return self.routes.resolve(model)
 
+    def likely_meant(self, unlisted: str) -> str | None:
+        return self.routes.likely_meant(unlisted)
+
     def context_window(self, model: str) -> int | None:
         return self.routes.context_window(model)
 

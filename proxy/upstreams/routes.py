@@ -20,6 +20,7 @@ class Routes:
             self._add(upstream)
         models = {model for upstream in upstreams for model in upstream.models}
         self._served.update({model: model for model in models})  # a model's own name beats another's alias
+        self._by_bare_name = {_bare(model): model for model in sorted(models)}
         self._only_model = models.pop() if len(models) == 1 else None
         # A name that nobody lists may yet be served by a lone server, or by one whose list could not be read.
         self._for_unlisted = [
@@ -38,6 +39,10 @@ class Routes:
 
     def resolve(self, model: str) -> str | None:
         return self._served.get(model) or (self._only_model if self._any_name or not model else None)
+
+    def likely_meant(self, unlisted: str) -> str | None:
+        """What would answer, if anything does: servers may ignore a name's case, its namespace, or all of it."""
+        return self._by_bare_name.get(_bare(unlisted)) or self._only_model
 
     def context_window(self, model: str) -> int | None:
         return self._windows.get(self.resolve(model) or model)
@@ -61,6 +66,10 @@ class Routes:
         if not model:
             raise bad_request("Several models are served here, so the request must name one in `model`.", "model")
         raise Refusal(404, "model_not_found", f"The model `{model[:200]}` does not exist.", param="model")
+
+
+def _bare(name: str) -> str:
+    return name.rpartition("/")[2].casefold().removesuffix(":latest")
 
 
 def _names(upstream: Upstream) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """One inspected request: what the proxy must know of it, what goes upstream, and how to read the answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Self
 
 from proxy.evidence import Evidence
@@ -49,6 +49,10 @@ class Call(ABC):
     @abstractmethod
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         """That answer with `usage` in place of the server's; unchanged if it has no place for one."""
+
+    def binding_cap(self, server_kind: Callable[[], str]) -> int | None:
+        """The bound that the server will really apply to each choice, for holding against a quota."""
+        return self.cap
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream | None:
         """None if this API has no streams, in which case the answer is read whole."""

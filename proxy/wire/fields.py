@@ -40,6 +40,10 @@ class Fields:
             raise bad_request(f"{subject} is ambiguous: it has a duplicate key.")
         self._miscased = miscased(self._members)
 
+    def has(self, key: str) -> bool:
+        """Even if it is null."""
+        return key in self._members
+
     def raw(self, key: str) -> Piece | None:
         if key in self._miscased:
             raise ambiguous_case(self._path + key)

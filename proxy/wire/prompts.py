@@ -43,7 +43,7 @@ def read_inputs(fields: Fields, key: str) -> Prompt:
     value = fields.value(key)
     if value is None:
         return plain(())
-    # One id among the items makes them one sequence; llama.cpp lets texts stand in it too.
+    # One id among the items makes them one sequence.
     several = type(value) is list and not any(type(item) is int for item in value)
     inputs: list[str | int] = []
     media: list[Media] = []

@@ -14,6 +14,7 @@ from proxy.wire.framing import Framer, Overrun
 
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_CHOICES = 4096
+UNSEEN = b"\0"  # admitted in place of a token that the server counted and did not show
 
 
 class NoRoom(Exception):

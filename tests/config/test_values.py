@@ -169,3 +169,12 @@ def test_shorthands_and_loose_spellings(loaded):
     assert (config.log.format, config.observe_only, config.currency) == ("json", True, "eur")
     assert (config.cors_origins, config.passthrough) == (["https://app.example.com"], ["GET /health"])
     assert (config.tenants["acme"].keys[0].key, config.tenants["acme"].models) == ("sk-a", ["smol"])
+
+
+def test_a_time_zone_may_be_in_any_letter_case(loaded):
+    assert loaded("time_zone: europe/berlin").time_zone == "Europe/Berlin"
+
+
+def test_a_shortened_hash_and_a_bare_hash_sign_in_a_password_are_named(refused):
+    assert "64 hex digits" in refused('tenants: {acme: {keys: ["sha256:9f2c…"]}}')
+    assert "percent-encoded" in refused('redis: "redis://u:12#word@127.0.0.1:6379/0"')

@@ -1,4 +1,4 @@
-"""Mixed requests, faults on both sides and a Redis that restarts empty. Afterwards all books agree and nothing is left."""
+"""Mixed requests, faults on both sides, and a Redis that restarts empty. Then all books agree and nothing is left."""
 
 import asyncio
 import json

@@ -6,6 +6,7 @@ from proxy.evidence import Choice, Finish
 from proxy.wire import jsontext
 from proxy.wire.jsontext import as_list, as_object, utf8
 
+_ECHO_ENDING = 32  # bytes
 _FINISHES = {"stop": Finish.STOP, "eos_token": Finish.STOP, "stop_sequence": Finish.STOP, "length": Finish.LENGTH}
 
 
@@ -28,6 +29,10 @@ def read_output(entry: dict[str, Any]) -> tuple[bytes, bytes]:
 def read_finish(entry: dict[str, Any]) -> Finish | None:
     reason = entry.get("finish_reason")
     return _FINISHES.get(reason, Finish.OTHER) if reason and type(reason) is str else None
+
+
+def is_error(answer: dict[str, Any]) -> bool:
+    return bool(answer.get("error")) or answer.get("object") == "error"
 
 
 def read_index(entry: dict[str, Any], position: int) -> int:
@@ -59,6 +64,11 @@ class Echo:
         expected = self._prompt[self._matched : self._matched + len(text)]
         if text.startswith(expected):
             return text[len(expected) :]
+        # A whole echo may differ from the prompt in its special tokens, but it ends as the prompt does.
+        ending = self._prompt[-_ECHO_ENDING:]
+        about = len(self._prompt) - len(ending)
+        if not self._matched and (at := text.find(ending, max(0, about - _ECHO_ENDING), about + 4 * _ECHO_ENDING)) >= 0:
+            return text[at + len(ending) :]
         return self._prompt[: self._matched] + text  # it only began like the prompt
 
     def advance(self, text: bytes, choice: Choice) -> None:

@@ -10,13 +10,15 @@ from proxy.wire import jsontext
 from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import Piece, as_list, as_object, count
-from proxy.wire.openai.choices import Echo, read_finish, read_index, read_output
+from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
 from proxy.wire.openai.plain import read_plain
 from proxy.wire.openai.reports import Reports, is_placeholder
 from proxy.wire.openai.usage import billed_usage
-from proxy.wire.stream import Stream
+from proxy.wire.stream import UNSEEN, Stream
 
 _ENVELOPE_KEYS = ("id", "object", "created", "model", "system_fingerprint")
+_TRAILER_KEYS = {*_ENVELOPE_KEYS, "choices", "usage", "timings", "service_tier", "obfuscation"}
+_MOST_UNSEEN = 1 << 16  # in one chunk
 
 
 class View(Enum):
@@ -51,6 +53,7 @@ class ChunkStream(Stream):
         self._echoes: dict[int, Echo] = {}
         self._last_finished: int | None = None
         self._last_usage: dict[str, Any] = {}
+        self._arriving = [0]  # the choices in the latest chunk, which may not have been admitted
         self._unread_usage = b""
         self._plain_sailing = False
         self._hidden_usage = b',"usage":null' if view in _ASKED else b""
@@ -93,17 +96,21 @@ class ChunkStream(Stream):
         if not self._has_envelope and chunk.get("choices"):
             self._envelope.update({key: chunk[key] for key in _ENVELOPE_KEYS if key in chunk})
             self._has_envelope = True
-        index, has_news, finishes = self._take_choices(as_list(chunk.get("choices")))
-        if chunk.get("error") or chunk.get("object") == "error":
+        index, has_news, finishes = self._take_choices(as_list(chunk.get("choices")), chunk.get("usage"))
+        if is_error(chunk):
             self.seen.failed = has_news = True
         if "usage" in chunk:
             usage = chunk["usage"]
-            if type(usage) is dict and not has_news:
+            if type(usage) is dict and not (has_news or self._says_more(chunk)):
                 return self._on_trailer(event, payload, usage)
             event = self._on_running_usage(event, payload, usage, index)
         if self._finish_chunk:
             return self.release() + self._pass_or_hold(event, finishes)
         return self._pass_or_hold(event, finishes) if finishes else event
+
+    def _says_more(self, chunk: dict[str, Any]) -> bool:
+        """Whether a chunk with no output has news of the server's own. After a finish, that was moved off it."""
+        return self._last_finished is None and any(chunk[key] for key in chunk.keys() - _TRAILER_KEYS)
 
     def _on_other_event(self, event: bytes, payload: bytes | None) -> bytes:
         if payload and payload.strip() == b"[DONE]":
@@ -115,7 +122,7 @@ class ChunkStream(Stream):
             return event  # a keep-alive must not cost the client its usage
         return self.release() + event
 
-    def _take_choices(self, entries: list[Any]) -> tuple[int | None, bool, bool]:
+    def _take_choices(self, entries: list[Any], usage: object) -> tuple[int | None, bool, bool]:
         """The last choice's index, whether any choice is still under way, and whether one finishes here."""
         found = []
         output = b""
@@ -126,6 +133,9 @@ class ChunkStream(Stream):
                 text = self._echo(index).output_of(sent) if self._echo_of else sent
                 output += reasoning + text
                 found.append((index, entry, sent, text, reasoning))
+        if not output and len(found) == 1 and type(usage) is dict and not read_finish(found[0][1]):
+            output = UNSEEN * min(self._reports.rise(usage, found[0][0]), _MOST_UNSEEN)
+        self._arriving = [index for index, *_ in found]
         self.admit(output)
         has_news = finishes = False
         for index, entry, sent, text, reasoning in found:
@@ -210,7 +220,7 @@ class ChunkStream(Stream):
 
     def evidence(self) -> Evidence:
         self._read_last_usage()
-        self.seen.report, self.seen.stale = self._reports.summary(self.size, self.ended)
+        self._reports.summarise(self.seen, self.size, self.ended)
         return self.seen
 
     def closing_events(self, usage: Usage) -> bytes:
@@ -231,7 +241,8 @@ class ChunkStream(Stream):
     def cut_events(self, usage: Usage) -> bytes:
         events = self.release()
         nothing: dict[str, Any] = {"delta": {}} if self._is_chat else {"text": ""}
-        for index in [index for index, choice in self.seen.choices.items() if not choice.finish] or [0]:
+        finished = {index for index, choice in self.seen.choices.items() if choice.finish}
+        for index in sorted({*self.seen.choices, *self._arriving} - finished):
             choice = {"index": index, **nothing, "logprobs": None, "finish_reason": "length"}
             events += self.release()
             self._finish_chunk = self.framer.event(jsontext.dumps({**self._envelope, "choices": [choice]}))

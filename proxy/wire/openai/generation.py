@@ -1,7 +1,7 @@
 """What chat completions and completions share: choices, output caps, stream options and usage."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from proxy.evidence import Choice, Evidence
@@ -12,10 +12,12 @@ from proxy.wire.call import JsonCall
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import Piece, as_list, as_object
-from proxy.wire.openai.choices import Echo, read_finish, read_index, read_output
+from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
 from proxy.wire.openai.chunks import ChunkStream, View
 from proxy.wire.openai.usage import read_usage, with_billed_usage
 from proxy.wire.stream import MAX_CHOICES, Stream
+
+_KNOW_ONLY_MAX_TOKENS = ("ollama", "llama-cpp-python")
 
 
 class Generation(JsonCall):
@@ -54,6 +56,10 @@ class Generation(JsonCall):
                 changes["stream_options"] = jsontext.assemble(own, wanted)
         return self.fields.edited(changes)
 
+    def binding_cap(self, server_kind: Callable[[], str]) -> int | None:
+        ignored = self.cap and not self.fields.raw("max_tokens") and server_kind() in _KNOW_ONLY_MAX_TOKENS
+        return None if ignored else self.cap
+
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         view = self._view
         if view is View.NONE and usage_on_finish:
@@ -66,7 +72,7 @@ class Generation(JsonCall):
     def read(self, answer: bytes) -> Evidence:
         document = jsontext.load_object(answer)
         evidence = Evidence(report=read_usage(as_object(document.get("usage"))))
-        evidence.failed = not document or (bool(document.get("error")) and not document.get("choices"))
+        evidence.failed = not document or (is_error(document) and not document.get("choices"))
         for position, entry in enumerate(map(as_object, as_list(document.get("choices")))):
             text, reasoning = read_output(entry)
             choice = evidence.choices[position] = Choice(reasoning=bytearray(reasoning), finish=read_finish(entry))
