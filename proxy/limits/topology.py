@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import hiredis
 from redis import exceptions
 from redis.asyncio import Connection, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -20,7 +21,7 @@ from proxy import config
 
 log = logging.getLogger(__name__)
 
-_SENTINEL_SECONDS = 0.5
+_DISCOVERY_SECONDS = 0.5
 
 _Commands = Sequence[tuple[bytes | str | int, ...]]
 _pack: Callable[[Any], bytes] = hiredis.pack_command  # redis-py's asyncio client packs in Python
@@ -103,8 +104,8 @@ class _Monitored(_Node):
         options = {
             "password": settings.sentinel_password,
             "protocol": 2,
-            "socket_timeout": _SENTINEL_SECONDS,
-            "socket_connect_timeout": _SENTINEL_SECONDS,
+            "socket_timeout": _DISCOVERY_SECONDS,
+            "socket_connect_timeout": _DISCOVERY_SECONDS,
             "retry": Retry(NoBackoff(), 0),
             "ssl": _uses_tls(settings),
             "ssl_ca_certs": _options(settings).get("ssl_ca_certs"),
@@ -134,13 +135,23 @@ class _Cluster(Topology):
         options = _options(settings)
         options.pop("connection_class", None)
         # Retries are how redis-py follows a slot that has moved. The timeouts let it pass over a frozen node.
-        options.update(retry=Retry(NoBackoff(), 2), socket_connect_timeout=_SENTINEL_SECONDS)
-        options.update(socket_timeout=max(_SENTINEL_SECONDS, 2 * settings.timeout))
-        self._cluster = RedisCluster(ssl=_uses_tls(settings), dynamic_startup_nodes=False, **options)
+        options.update(retry=Retry(NoBackoff(), 2), socket_connect_timeout=_DISCOVERY_SECONDS)
+        options.update(socket_timeout=max(_DISCOVERY_SECONDS, 2 * settings.timeout))
+        self._configured = (options.pop("host"), options.pop("port", 6379))
+        self._learned: list[tuple[str, int]] = []
+        self._options: dict[str, Any] = options | {"ssl": _uses_tls(settings)}
+        self._cluster = self._client()
+
+    def _client(self) -> RedisCluster:
+        """The configured node may be gone for good, or every address but its name may have changed."""
+        addresses = dict.fromkeys([self._configured, *self._learned])
+        return RedisCluster(startup_nodes=[ClusterNode(*address) for address in addresses], **self._options)
 
     async def connect(self) -> None:
         await self._cluster.aclose()
+        self._cluster = self._client()
         await self._cluster.initialize()
+        self._learned = [(node.host, int(node.port)) for node in self._cluster.get_nodes()]
         await self._cluster.ping(target_nodes=RedisCluster.PRIMARIES)
 
     async def exchange(self, commands: _Commands) -> list[Any]:

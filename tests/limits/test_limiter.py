@@ -87,6 +87,7 @@ async def test_a_saturated_hour_serves_the_rate_and_the_first_burst(replica, clo
         while running and running[0].ask.time_ms + 2_000 <= clock.now:
             running.pop(0).finish(output)
             served += 200 + output
+    print(f"served {served / (3_000 * 61):.4f} of the rate and the burst")
     assert served == pytest.approx(3_000 * 61, rel=0.02)
 
 

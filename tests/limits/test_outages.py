@@ -127,7 +127,9 @@ async def test_a_frozen_redis_is_given_up_on_and_what_it_runs_late_is_harmless(r
 
     redis_server.freeze()
     waited = replica.limiter.redis.waited
+    began = time.monotonic()
     requests = await admitted(replica, caller, 20)
+    print(f"waited {time.monotonic() - began:.3f} s for a frozen Redis")
     assert len(requests) == 20
     assert not replica.limiter.redis_up
     assert replica.limiter.redis.waited - waited <= 0.25
@@ -201,10 +203,10 @@ async def test_a_request_settled_in_redis_but_interrupted_in_the_ledger_counts_o
 
 
 class Cable:
-    """Between a replica and Redis. It can pass a command on and then break, so that only the reply is lost."""
+    """Between a replica and Redis. It can delay replies, or pass a command on and break before its reply."""
 
     def __init__(self, port):
-        self.port, self.lose_after, self.lost = port, None, 0
+        self.port, self.lose_after, self.lost, self.delay = port, None, 0, 0
 
     async def connect(self, from_client, to_client):
         from_redis, to_redis = await asyncio.open_connection("127.0.0.1", self.port)
@@ -221,6 +223,7 @@ class Cable:
 
         forwarding = asyncio.create_task(commands())
         while (data := await from_redis.read(1 << 16)) and not doomed:
+            await asyncio.sleep(self.delay)
             to_client.write(data)
         self.lost += doomed
         to_client.close()
@@ -240,4 +243,20 @@ async def test_a_lost_reply_takes_and_charges_once(redis_server, start_replica):
         assert cable.lost == 2
         assert (rate.remaining, quota.remaining, quota.held) == (1, 10**6 - 100, 0)
         assert await charged_as_billed(redis_server, replica) == 100
+        await replica.close()
+
+
+async def test_the_timeout_covers_all_of_a_requests_round_trips(redis_server, start_replica):
+    cable, caller = Cable(redis_server.port), acme(tokens_per_month=500)  # tight, so it takes two
+    async with await asyncio.start_server(cable.connect, "127.0.0.1", 0) as server:
+        url = f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        replica = await start_replica(**settings(url, timeout=2))
+        await replica.left(caller)
+        cable.delay = 1.4
+        request = await replica.begin(caller)
+        assert not replica.limiter.redis_up
+        cable.delay = 0
+        request.finish(90)
+        assert await charged_as_billed(redis_server, replica) == 100
+        await until_held(replica, caller, 0)
         await replica.close()

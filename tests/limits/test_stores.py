@@ -48,8 +48,8 @@ class Machine:
             requests_per_minute=30,
             tokens_per_minute=20_000,
             concurrent_requests=8,
-            tokens_per_day=self.random.choice([3_000, 20_000, 10**7]),
-            cost_per_month=Decimal(self.random.choice(["25000.000000000001", "1000000000000"])),
+            tokens_per_day=[3_000, 20_000, 10**7][seed % 3],
+            cost_per_month=Decimal(["25000.000000000001", "1000000000000"][seed % 2]),
         )
 
     def terms(self, key: str, model: str) -> Terms:
@@ -104,7 +104,7 @@ class Machine:
     async def settle(self) -> None:
         request = self.random.choice(list(self.open))
         held = self.open.pop(request)
-        claim, output = held.claim, self.random.randrange(min(held.output, 600) + 20)
+        claim, output = held.claim, self.random.randrange(min(held.output, 1_500) + 20)
         tokens, cost = claim.prompt_tokens + output, claim.prompt_cost + output * claim.output_price
         index, subtotals = (self.random.choice("ab"), f"key:{held.key}", f"model:{held.model}"), []
         for period in (held.terms.day, held.terms.month):

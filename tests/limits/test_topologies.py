@@ -79,18 +79,18 @@ def order_failover(sentinel):
 
 
 async def test_a_cluster_of_three_through_a_moved_slot_and_a_node_that_comes_back_empty(start_redis, start_replica):
-    buses = [free_port() for _ in range(3)]
-    nodes = [start_redis("--cluster-enabled", "yes", "--cluster-port", bus) for bus in buses]
+    buses = [free_port() for _ in range(4)]
+    *nodes, seed = members = [start_redis("--cluster-enabled", "yes", "--cluster-port", bus) for bus in buses]
     for number, node in enumerate(nodes):
         node.command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
         node.command("CLUSTER", "ADDSLOTSRANGE", number * 5462, min(number * 5462 + 5461, 16383))
-    for node in nodes:
-        for other, bus in zip(nodes, buses, strict=True):
+    for node in members:
+        for other, bus in zip(members, buses, strict=True):
             node.command("CLUSTER", "MEET", "127.0.0.1", other.port, bus)
-    eventually(lambda: all("cluster_state:ok" in str(node.command("CLUSTER", "INFO")) for node in nodes))
+    eventually(lambda: all("cluster_state:ok" in str(node.command("CLUSTER", "INFO")) for node in members))
     homes = {name: nodes[key_slot(name.encode()) // 5462] for name in "abcdef"}
     assert set(homes.values()) == set(nodes)
-    redis = {"url": nodes[0].url, "cluster": True, "timeout": PATIENT}
+    redis = {"url": seed.url, "cluster": True, "timeout": PATIENT}
     a, b = await start_replica("a", redis=redis), await start_replica("b", redis=redis)
 
     async def everyone_uses_100_more(total):
@@ -98,6 +98,7 @@ async def test_a_cluster_of_three_through_a_moved_slot_and_a_node_that_comes_bac
         for name, home in homes.items():
             assert await charged_as_billed(home, a, b, tenant=name) == total
 
+    seed.kill()  # it had no slots, but it is the only node that the config names
     await everyone_uses_100_more(100)
     burst = [replica.begin(acme(concurrent_requests=20)) for replica in (a, b) * 50]
     assert sum(isinstance(each, Refusal) for each in await asyncio.gather(*burst, return_exceptions=True)) == 80
