@@ -12,7 +12,8 @@ from proxy.limits.restore import Restorer
 from proxy.refusal import Refusal, Standing
 from proxy.usage import UNLIMITED, Record
 
-# While only other requests' holds are in a stream's way, it waits for them to be returned. About 2 s in all.
+# While only other requests' holds are in a stream's way, it waits for them to be returned: about 2 s over
+# its whole life, since at a quota's very end the streams would otherwise wait on each other for every token.
 _PAUSES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.4, 0.5)
 
 
@@ -57,6 +58,7 @@ class BookedHold(Hold):
         self._restorer = restorer
         self._tally = booking.book.tally
         self._open = True
+        self._pauses = iter(_PAUSES)
         self.tally = self._tally.name if self._tally else ""
         booking.book.bookings.add(booking)
 
@@ -69,9 +71,7 @@ class BookedHold(Hold):
         if self.tight:
             await self._count_prompt()
         verdict = await self._claim_more(needed)
-        for pause in _PAUSES:
-            if verdict is not Verdict.HELD:
-                break
+        while verdict is Verdict.HELD and (pause := next(self._pauses, None)):
             await asyncio.sleep(pause)
             verdict = await self._claim_more(needed)
         self.tight = self.tight or verdict is not Verdict.GRANTED

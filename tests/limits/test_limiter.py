@@ -10,6 +10,7 @@ import pytest
 from proxy.caller import Caller
 from proxy.config import Limits
 from proxy.limits import books
+from proxy.limits import hold as holds
 from proxy.limits.periods import Calendar
 from proxy.refusal import Headroom, Refusal
 from proxy.usage import PICOS, UNLIMITED, Tariff
@@ -170,6 +171,18 @@ async def test_a_stream_waits_for_anothers_hold_rather_than_be_cut(replica):
     await asyncio.sleep(0.01)
     other.finish(5)
     assert await extension
+
+
+async def test_a_stream_has_only_so_much_patience_over_its_whole_life(replica, monkeypatch):
+    monkeypatch.setattr(holds, "_PAUSES", (0.01, 0.01))
+    caller = acme(tokens_per_day=1_000)
+    stream = await replica.begin(caller)
+    other = await replica.begin(caller, stream=False, cap=900)
+    assert not await stream.hold.extend(500)
+    asyncio.get_running_loop().call_soon(other.finish, 5)
+    assert not await stream.hold.extend(500), "it does not wait again"
+    await asyncio.sleep(0)
+    assert await stream.hold.extend(500)
 
 
 async def test_a_quota_that_is_only_held_is_not_refused_for_good(replica):
