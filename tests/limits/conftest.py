@@ -23,10 +23,14 @@ async def session():
 
 @pytest.fixture
 def start_fleet(start_upstream, start_proxy, start_redis):
-    def start(processes, limits, redis=None, **behaviour):
+    def start(processes, limits, redis=None, tokenizer=None, **behaviour):
         upstream = start_upstream(process=True, **behaviour)
         tenants = {name: {"keys": [f"sk-{name}"], "limits": each} for name, each in limits.items()}
-        config = {"upstreams": [upstream.entry()], "models": {"smol": {"price": PRICE}}, "tenants": tenants}
+        config = {
+            "upstreams": [upstream.entry()],
+            "models": {"smol": {"price": PRICE, "tokenizer": tokenizer}},
+            "tenants": tenants,
+        }
         if processes > 1:
             config["redis"] = {"url": start_redis().url, "timeout": PATIENT, **(redis or {})}
         return upstream, [start_proxy(config) for _ in range(processes)]

@@ -24,9 +24,11 @@ CROWDS = {
 
 
 @pytest.mark.parametrize("processes", [3, 1], ids=["three processes and Redis", "one process"])
-async def test_200_requests_at_once_use_a_quota_up_and_no_more(start_fleet, session, processes):
+async def test_200_requests_at_once_use_a_quota_up_and_no_more(start_fleet, session, smol_tokenizer_folder, processes):
     limits = {name: limit for name, (limit, _) in CROWDS.items()}
-    upstream, proxies = start_fleet(processes, limits, output_tokens=ANSWER, chunk_delay=0.005)
+    upstream, proxies = start_fleet(
+        processes, limits, tokenizer=smol_tokenizer_folder, output_tokens=ANSWER, chunk_delay=0.005
+    )
     served = 0
     for tenant, (_, fields) in CROWDS.items():
         endings = await crowd(session, proxies, 200, tenant, **fields)
