@@ -103,6 +103,9 @@ class Books:
     def __iter__(self) -> Iterator[Book]:
         return iter(self._books.values())
 
+    def __reversed__(self) -> Iterator[Book]:
+        return reversed(self._books.values())
+
     def open(self, tenant: str) -> Book:
         if (book := self._books.get(tenant)) is None:
             self._make_room()

@@ -100,14 +100,15 @@ class Fleet:
             await self._link.follow_master()
 
     def _repair(self) -> None:
-        """Redis may have missed or lost the latest writes: say everything again."""
+        """Redis may have missed or lost writes: say everything again."""
         keeper = self._keeper
         keeper.renewed = dict.fromkeys(keeper.renewed, -UNLIMITED)
         for tenant in (*keeper.billed, *self._told):
             keeper.remind(tenant)
-        for tenant in keeper.shares.tenants:
-            if book := self._books.get(tenant):
+        for book in reversed(self._books):  # an old snapshot lacks writes of any age
+            if book.tally:
                 book.restored = False
+                keeper.remind(book.tenant)
 
     async def _renew(self) -> None:
         while stale := self._stale_bookings():
