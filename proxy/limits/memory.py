@@ -162,6 +162,9 @@ class MemoryStore:
     def forget(self, tenant: str) -> None:
         self._accounts.pop(tenant, None)
 
+    def forget_all_but_rates(self, tenant: str) -> None:
+        self._accounts[tenant] = _Account(rates=self._accounts[tenant].rates)
+
     @staticmethod
     def _restored(account: _Account, terms: Terms) -> bool:
         return all(quota.period and account.spent(quota.period).restored for quota in terms.quotas)

@@ -78,7 +78,7 @@ class SharedKeeper:
             self.remind(tenant)
 
     def forget(self, book: Book) -> None:
-        self.shares.end(book)
+        self.shares.forget(book)
 
     def remind(self, tenant: str) -> None:
         if len(self.due) < _MAX_DUE:

@@ -1,9 +1,10 @@
 """Limits while Redis is away: each of N processes keeps 1/N of every rate and slot, and of what was left of a quota.
 
-A tenant's share is fixed when it is first needed, and lasts until Redis answers for that tenant again.
+A tenant's share is fixed when it is first needed, and lasts until Redis answers for that tenant again. What it has
+taken from the rates is remembered beyond that, or every blip would grant a fresh minute's worth.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -27,10 +28,6 @@ class Shares:
 
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._baselines
-
-    @property
-    def tenants(self) -> Iterable[str]:
-        return self._baselines.keys()
 
     def claim(self, booking: Booking, claim: Claim) -> Answer:
         book, terms = booking.book, booking.terms
@@ -68,7 +65,11 @@ class Shares:
 
     def end(self, book: Book) -> None:
         if self._baselines.pop(book.tenant, None) is not None:
-            self._store.forget(book.tenant)
+            self._store.forget_all_but_rates(book.tenant)
+
+    def forget(self, book: Book) -> None:
+        self._baselines.pop(book.tenant, None)
+        self._store.forget(book.tenant)
 
     def _shared(self, terms: Terms) -> Terms:
         baselines = self._baselines[terms.tenant]

@@ -11,7 +11,7 @@ from proxy.limits import link
 from proxy.refusal import Refusal
 from proxy.usage import Outcome
 from tests.support import eventually_async
-from tests.support.replica import PATIENT, acme, charged_as_billed, spent_key, until_held, until_up
+from tests.support.replica import PATIENT, Clock, acme, charged_as_billed, spent_key, until_held, until_up
 
 QUOTA = acme(tokens_per_month=10_000)
 
@@ -58,6 +58,34 @@ async def test_usage_from_an_outage_is_charged_once(
     begins_during.finish(70)
     assert await charged_as_billed(server, a, b) == 1_640
     await until_held(a, QUOTA, 0)
+
+
+async def test_a_restart_from_an_old_snapshot_forgives_nothing(start_redis, start_replica):
+    server = start_redis()
+    a, b = await two_replicas(start_replica, **settings(server.url, lease=0.3))
+    await a.use(QUOTA, 100)
+    await b.use(QUOTA, 100)
+    await charged_as_billed(server, a, b)
+    server.command("SAVE")
+    await a.use(QUOTA, 9_000)
+    keeper, fleet = a.limiter._keeper, a.limiter._fleet
+    await eventually_async(lambda: fleet._told and not keeper.billed)
+    await eventually_async(lambda: not (fleet._told or keeper.billed or keeper.due))  # it is no longer recent
+    server.stop()
+    server.start()
+    assert await charged_as_billed(server, a, b) == 9_200
+
+
+async def test_a_second_outage_grants_no_second_minute_of_a_rate(redis_server, start_replica):
+    caller, served = acme(requests_per_minute=20), []
+    replica = await start_replica(clock=Clock(), **settings(redis_server.url))
+    for _ in range(2):
+        redis_server.kill()
+        served.append(len(await admitted(replica, caller, 30)))
+        redis_server.start()
+        await until_up(replica)
+        await replica.left(caller)
+    assert served == [20, 0]
 
 
 def state(server):
