@@ -2,6 +2,7 @@
 
 Far from a quota's end, bytes stand in for tokens: a token is at least one byte, however many a chunk carries. Near
 the end, the text that is new since the last count is tokenized. A chunk that does not fit is never passed on.
+Output that neither a tokenizer nor the server has counted is estimated, and held with a margin of a half.
 """
 
 from proxy.accounting.recounts import Recounts
@@ -18,6 +19,7 @@ class Gate:
         self._cap = cap
         self._recounts = recounts
         self._counted_tokens = 0
+        self._estimated_tokens = 0  # of those, and of the chunk that waits
         self._counted_size = 0
         self._counted_unseen = 0
         self._counted_parts: dict[tuple[int, bool], int] = {}
@@ -30,14 +32,21 @@ class Gate:
         tokens = self._counted_tokens + size - self._counted_size
         if hold.tight or not await hold.extend(tokens + self._choices):
             tokens = await self._count_exactly()
+            likely = self._with_end_tokens(tokens)
+            tokens = self._with_margin(tokens)
             needed = self._with_end_tokens(tokens)
-            if needed > hold.allowance and not await hold.extend(needed):
+            if needed > hold.allowance and not await hold.extend(needed, needed - likely):
                 return False
         self._allow(size, tokens)
         return True
 
     def _allow(self, size: int, tokens: int) -> None:
         self._stream.size_allowed = size + max(0, self._hold.allowance - tokens - self._choices)
+
+    def _with_margin(self, tokens: int) -> int:
+        most = (self._cap or 0) * self._choices
+        padded = tokens + self._estimated_tokens // 2
+        return min(padded, most) if tokens <= most else padded
 
     def _with_end_tokens(self, tokens: int) -> int:
         most = (self._cap or 0) * self._choices
@@ -60,6 +69,8 @@ class Gate:
             tokens = max(tokens, evidence.chunks)
         running = (evidence.report.completion_tokens or 0) - evidence.prompt_in_completion
         self._counted_tokens = max(tokens, running)
+        estimated = counts.source is Source.ESTIMATE
+        self._estimated_tokens = max(0, self._counted_tokens + next_tokens - running) if estimated else 0
         self._counted_size, self._counted_unseen = self._stream.size, unseen
         # If the prompt was held at our own count and the server's is higher, the rest comes out of the output's hold.
         held = self._recounts.known_prompt

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from proxy.accounting.ticket import Ticket
 from proxy.counting.judge import Bill, Case, Output
 from proxy.evidence import Finish
+from proxy.limits import Estimated
 from proxy.prompt import ServerTokenizer
 from proxy.services import Services
 from proxy.upstreams import Upstream
@@ -38,7 +39,8 @@ class Recounts:
         return self.known_prompt
 
     async def prompt_total(self) -> int:
-        return (await self.prompt()).total
+        counts = await self.prompt()
+        return Estimated(counts.total) if counts.source is Source.ESTIMATE else counts.total
 
     async def texts(self, texts: Sequence[str]) -> Counts:
         return await self._services.counter.texts(self._model, texts, self._server())

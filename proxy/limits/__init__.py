@@ -10,7 +10,7 @@ store    the state of the meters: memory.py is the specification, and lua/ does 
 keeper   takes a claim to the right store: this process's, or Redis with this process's share as the fallback
 """
 
-from proxy.limits.claims import Ask
+from proxy.limits.claims import Ask, Estimated
 from proxy.limits.hold import Hold
 from proxy.limits.limiter import Limiter
 from proxy.limits.link import RedisAway, RedisLink
@@ -18,4 +18,15 @@ from proxy.limits.model import Kind, Measure
 from proxy.limits.restore import SpendingSource
 from proxy.limits.standing import Gauge
 
-__all__ = ["Ask", "Gauge", "Hold", "Kind", "Limiter", "Measure", "RedisAway", "RedisLink", "SpendingSource"]
+__all__ = [
+    "Ask",
+    "Estimated",
+    "Gauge",
+    "Hold",
+    "Kind",
+    "Limiter",
+    "Measure",
+    "RedisAway",
+    "RedisLink",
+    "SpendingSource",
+]

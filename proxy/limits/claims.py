@@ -3,17 +3,21 @@
 from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.caller import Caller
 from proxy.limits.model import Answer, Claim, Flow, Shape, Step
-from proxy.limits.rules import rooms
+from proxy.limits.rules import STREAM_SLICE, rooms
 from proxy.limits.terms import Terms
 from proxy.usage import Tariff, Usage
 
-STREAM_SLICE = 1024  # output tokens that a stream holds at a time, far from a quota's end
 RATE_SLICE = 128  # output tokens that a request takes from a rate ahead of generating them
 ASSUMED_CONTEXT = 32_768
 MAX_TOKENS = 10**10  # of one request, in a hold or a rate: it keeps the scripts' doubles exact
+
+
+class Estimated(int):
+    """A number of tokens that was found without the model's tokenizer, so the server's may be far higher."""
 
 
 class Ask(Struct, kw_only=True, gc=False):
@@ -24,7 +28,7 @@ class Ask(Struct, kw_only=True, gc=False):
     tariff: Tariff
     prompt_likely: int
     prompt_at_most: int
-    count_prompt: Callable[[], Awaitable[int]]  # the tokenizer's count, which is asked for only when it matters
+    count_prompt: Callable[[], Awaitable[int]]  # maybe `Estimated`; asked for only when it matters
     stream: bool
     choices: int  # 0 when nothing is generated
     cap: int | None  # the client's, for each choice
@@ -34,7 +38,7 @@ class Ask(Struct, kw_only=True, gc=False):
 
 def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim:
     """`counted` is the prompt's real length, once it is known."""
-    likely, at_most = (ask.prompt_likely, ask.prompt_at_most) if counted is None else (counted, counted)
+    likely, at_most = ask.prompt_likely if counted is None else int(counted), ask.prompt_at_most
     cap = _client_cap(ask)
     whole = min(_longest_answer(ask, cap) * ask.choices, MAX_TOKENS)
     flow = Flow(1, min(likely, MAX_TOKENS), min(whole, rate_slice(terms)))
@@ -47,7 +51,17 @@ def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim
     else:
         shape, most = Shape.UNCAPPED if cap is None else Shape.CAPPED, whole
     price = 0 if ask.audio_ms and ask.tariff.audio_ms is not None else ask.tariff.output
-    return Claim(Step.ADMIT, flow, shape, exact, at_most, prompt_cost(ask, at_most), price, least, most)
+    claim = Claim(Step.ADMIT, flow, shape, exact, at_most, prompt_cost(ask, at_most), price, least, most)
+    return claim if counted is None else with_prompt(claim, ask, counted)
+
+
+def with_prompt(claim: Claim, ask: Ask, counted: int) -> Claim:
+    """A count replaces the prompt's upper bound. An estimate only says how much of the bound is in doubt."""
+    likely = int(counted)
+    held = max(likely, ask.prompt_at_most) if isinstance(counted, Estimated) else likely
+    cost = prompt_cost(ask, held)
+    doubt_cost = cost - prompt_cost(ask, likely)
+    return replace(claim, prompt_tokens=held, prompt_cost=cost, doubt_tokens=held - likely, doubt_cost=doubt_cost)
 
 
 def prompt_cost(ask: Ask, tokens: int) -> int:
@@ -88,5 +102,6 @@ def _context_left(ask: Ask, claim: Claim) -> int | None:
     """vLLM refuses a cap that does not fit beside the prompt, whose count here may be a little low."""
     if ask.context_window is None:
         return None
-    left = ask.context_window - claim.prompt_tokens
-    return max(left - claim.prompt_tokens // 16 - 16, left // 2) if left > 1 else None
+    prompt = claim.prompt_tokens - claim.doubt_tokens
+    left = ask.context_window - prompt
+    return max(left - prompt // 16 - 16, left // 2) if left > 1 else None

@@ -5,14 +5,15 @@ import asyncio
 from msgspec.structs import replace
 
 from proxy.limits.books import Booking, Books
-from proxy.limits.claims import MAX_TOKENS, STREAM_SLICE, Ask, prompt_cost, rate_slice
+from proxy.limits.claims import MAX_TOKENS, Ask, rate_slice, with_prompt
 from proxy.limits.keeper import Keeper
 from proxy.limits.model import Charge, Claim, Flow, Step, Verdict
 from proxy.limits.restore import Restorer
+from proxy.limits.rules import STREAM_SLICE
 from proxy.refusal import Refusal, Standing
 from proxy.usage import UNLIMITED, Record
 
-# While only other requests' holds are in a stream's way, it waits for them to be returned: about 2 s over
+# While only oversized holds are in a stream's way, it waits for them to be returned: about 2 s over
 # its whole life, since at a quota's very end the streams would otherwise wait on each other for every token.
 _PAUSES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.4, 0.5)
 
@@ -29,10 +30,10 @@ class Hold:
     def __init__(self, books: Books) -> None:
         self._books = books
 
-    async def extend(self, needed: int) -> bool:
+    async def extend(self, needed: int, doubt: int = 0) -> bool:
         """Try to raise the allowance to `needed`: an upper bound while `tight` is unset, and then the exact count.
 
-        A failure sets `tight` and takes nothing.
+        `doubt` is the part of it that is a margin on an estimate. A failure sets `tight` and takes nothing.
         """
         return True
 
@@ -65,15 +66,15 @@ class BookedHold(Hold):
     def granted(self, claim: Claim, output: int) -> None:
         self._booking.kept = replace(claim, step=Step.KEEP, least=output, most=output)
 
-    async def extend(self, needed: int) -> bool:
+    async def extend(self, needed: int, doubt: int = 0) -> bool:
         if needed <= self.allowance:
             return True
         if self.tight:
             await self._count_prompt()
-        verdict = await self._claim_more(needed)
+        verdict = await self._claim_more(needed, doubt)
         while verdict is Verdict.HELD and (pause := next(self._pauses, None)):
             await asyncio.sleep(pause)
-            verdict = await self._claim_more(needed)
+            verdict = await self._claim_more(needed, doubt)
         self.tight = self.tight or verdict is not Verdict.GRANTED
         return verdict is Verdict.GRANTED
 
@@ -112,16 +113,18 @@ class BookedHold(Hold):
         booking = self._booking
         if booking.kept and not booking.kept.exact:
             tokens = await self._ask.count_prompt()
-            cost = prompt_cost(self._ask, tokens)
-            booking.kept = booking.kept and replace(booking.kept, exact=True, prompt_tokens=tokens, prompt_cost=cost)
+            booking.kept = booking.kept and with_prompt(replace(booking.kept, exact=True), self._ask, tokens)
 
-    async def _claim_more(self, needed: int) -> Verdict:
+    async def _claim_more(self, needed: int, doubt: int) -> Verdict:
         booking = self._booking
         if booking.kept is None:
             return Verdict.SPENT
         booking.waited = 0
         most = needed + max(STREAM_SLICE, needed // 4)
         claim = replace(booking.kept, step=Step.EXTEND, exact=self.tight, least=needed, most=most)
+        if doubt:
+            doubt_cost = claim.doubt_cost + doubt * claim.output_price
+            claim = replace(claim, doubt_tokens=claim.doubt_tokens + doubt, doubt_cost=doubt_cost)
         try:
             answer = await self._restorer.claim(booking, claim)
         except Refusal:  # the restorer has logged why

@@ -74,12 +74,19 @@ class Claim(Struct, frozen=True, gc=False, array_like=True):
     step: Step
     flow: Flow = Flow()
     shape: Shape = Shape.STREAM
-    exact: bool = False  # the figures are counts, not upper bounds
+    exact: bool = False  # the figures are the best counts to be had, not bounds from sizes
     prompt_tokens: int = 0
     prompt_cost: int = 0
     output_price: int = 0
     least: int = 0
     most: int = 0
+    # The part of the figures that is a margin for the error of an estimate. It is always held, but it is no reason to
+    # call a quota spent, nor to hold back a request that is alone.
+    doubt_tokens: int = 0
+    doubt_cost: int = 0
+
+    def doubt(self, measure: Measure) -> int:
+        return self.doubt_cost if measure is Measure.COST else self.doubt_tokens
 
     def demand(self, measure: Measure) -> tuple[int, int]:
         """What a quota is asked for: a fixed part, and a part for each output token."""

@@ -11,12 +11,15 @@ from proxy.usage import UNLIMITED
 
 # A non-stream is asked to come back later, rather than be capped below this by other requests' holds.
 DECENT_ANSWER = 2048
+# So is a stream, rather than be started only to be cut: its server would do work that nobody pays for.
+DECENT_SLICE = 128
+STREAM_SLICE = 1024  # output tokens that a stream holds at a time, far from a quota's end
 
 
 def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], others: int) -> tuple[Verdict, int]:
     """The verdict and the output tokens granted, while the tenant has `others` other requests open."""
     spread = 32 + 4 * others
-    margin = spread if claim.shape is Shape.STREAM else 2
+    margin = (spread, 2, 8 + others // 2)[claim.shape]  # a stream, capped, uncapped
     busy, roomy = False, True
     for meter, reading in zip(meters, readings, strict=True):
         if meter.kind is not Kind.QUOTA:
@@ -36,7 +39,8 @@ def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], o
     unspent, free = rooms(claim, meters, readings)
     least, part = _portion(claim, unspent, free, others, spread)
     if least > free:
-        return Verdict.HELD, 0
+        may_wait = claim.step is Step.ADMIT or _oversized(claim, unspent - free, others)
+        return Verdict.HELD if may_wait else Verdict.SPENT, 0
     return Verdict.GRANTED, min(max(part, least), claim.most)
 
 
@@ -50,13 +54,13 @@ def shortfall(claim: Claim, meter: Meter, reading: Reading) -> int:
 
 def is_spent(claim: Claim, quota: Meter, reading: Reading) -> bool:
     left = quota.limit - reading.used
-    return (claim.exact or left <= 0) and room(claim, quota, left) < claim.least
+    return (claim.exact or left <= 0) and room(claim, quota, left, alone=True) < claim.least
 
 
-def room(claim: Claim, quota: Meter, amount: int) -> int:
+def room(claim: Claim, quota: Meter, amount: int, alone: bool = False) -> int:
     """The output tokens that this amount of a quota pays for after the prompt; -1 if not even the prompt."""
     fixed, unit = claim.demand(quota.measure)
-    rest = max(0, amount) - fixed
+    rest = max(0, amount) - fixed + (claim.doubt(quota.measure) if alone else 0)
     if rest < 0:
         return -1
     return rest // unit if unit else UNLIMITED
@@ -67,16 +71,21 @@ def rooms(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading]) ->
     unspent = free = UNLIMITED
     for meter, reading in zip(meters, readings, strict=True):
         if meter.kind is Kind.QUOTA:
-            unspent = min(unspent, room(claim, meter, meter.limit - reading.used))
-            free = min(free, room(claim, meter, meter.limit - reading.used - reading.held))
+            unspent = min(unspent, room(claim, meter, meter.limit - reading.used, alone=True))
+            free = min(free, room(claim, meter, meter.limit - reading.used - reading.held, alone=not reading.held))
     return unspent, free
 
 
 def _portion(claim: Claim, unspent: int, free: int, others: int, spread: int) -> tuple[int, int]:
     """The least that is worth granting, and this claim's fair part of what is free."""
     if claim.shape is Shape.STREAM:
-        return claim.least, claim.least + (free - claim.least) // spread
-    decent = max(claim.least, min(DECENT_ANSWER, claim.most, unspent))
-    if claim.shape is Shape.CAPPED:
-        return claim.most if claim.most <= unspent else decent, free
-    return decent, free // (4 + others)
+        decent = min(DECENT_SLICE, claim.most, unspent) if claim.step is Step.ADMIT else 0
+        return max(claim.least, decent), claim.least + (free - claim.least) // spread
+    if claim.shape is Shape.CAPPED and claim.most <= unspent:
+        return claim.most, claim.most
+    return max(claim.least, min(DECENT_ANSWER, claim.most, unspent)), free // (4 + 4 * others)
+
+
+def _oversized(claim: Claim, held: int, others: int) -> bool:
+    """Whether the others hold much more than this stream needs, and so may give some back. Its like will not."""
+    return held > others * (claim.prompt_tokens + min(claim.least * 3 // 2, STREAM_SLICE))

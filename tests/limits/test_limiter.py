@@ -9,7 +9,7 @@ import pytest
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits import books
+from proxy.limits import Estimated, books
 from proxy.limits import hold as holds
 from proxy.limits.periods import Calendar
 from proxy.refusal import Headroom, Refusal
@@ -165,7 +165,7 @@ async def test_a_stream_extends_to_the_last_token_and_no_further(replica):
 
 async def test_a_stream_waits_for_anothers_hold_rather_than_be_cut(replica):
     caller = acme(tokens_per_day=1_000)
-    stream, other = await replica.begin(caller), await replica.begin(caller, stream=False, cap=900)
+    stream, other = await replica.begin(caller), await replica.begin(caller, stream=False, cap=850)
     extension = asyncio.create_task(stream.hold.extend(500))
     await replica.left(caller)
     await asyncio.sleep(0.01)
@@ -177,12 +177,51 @@ async def test_a_stream_has_only_so_much_patience_over_its_whole_life(replica, m
     monkeypatch.setattr(holds, "_PAUSES", (0.01, 0.01))
     caller = acme(tokens_per_day=1_000)
     stream = await replica.begin(caller)
-    other = await replica.begin(caller, stream=False, cap=900)
+    other = await replica.begin(caller, stream=False, cap=850)
     assert not await stream.hold.extend(500)
     asyncio.get_running_loop().call_soon(other.finish, 5)
     assert not await stream.hold.extend(500), "it does not wait again"
     await asyncio.sleep(0)
     assert await stream.hold.extend(500)
+
+
+async def test_a_stream_among_its_like_is_cut_without_waiting(replica, monkeypatch):
+    monkeypatch.setattr(holds, "_PAUSES", (3_600,))
+    caller = acme(tokens_per_day=7 * 138 + 20)
+    streams = [await replica.begin(caller) for _ in range(7)]
+    assert {stream.hold.allowance for stream in streams} == {128}
+    assert (await refused(replica.begin(caller))).code == "quota_held", "it could only be started to be cut"
+    assert not await asyncio.wait_for(streams[0].hold.extend(160), 30)
+
+
+@pytest.mark.parametrize("context_window", [None, 8_192, 131_072])
+async def test_100_uncapped_non_streams_fit_a_fresh_million(replica, context_window):
+    caller = acme(tokens_per_day=1_000_000)
+    for _ in range(100):
+        cap = (await replica.begin(caller, 35, stream=False, context_window=context_window)).hold.cap
+        assert cap is None or cap >= 2_048
+
+
+async def test_an_estimated_prompt_is_held_at_its_bound_which_never_refuses_for_good(replica):
+    async def estimate():
+        return Estimated(13)
+
+    caller, fields = acme(tokens_per_day=200), {"stream": False, "cap": 16, "prompt_at_most": 128}
+    first = await replica.begin(caller, 35, count_prompt=estimate, **fields)
+    assert await replica.held(caller) == 128 + 16
+    assert (await refused(replica.begin(caller, count_prompt=estimate, **fields))).code == "quota_held"
+    first.finish(130)
+    (await replica.begin(caller, 13, count_prompt=estimate, **fields)).finish(9)  # alone, on the 35 that are left
+    assert (await refused(replica.begin(caller, count_prompt=estimate, **fields))).final
+
+
+async def test_the_margin_on_estimated_output_binds_only_beside_other_requests(replica):
+    caller = acme(tokens_per_day=1_000)
+    stream, other = await replica.begin(caller), await replica.begin(caller)
+    assert not await stream.hold.extend(1_200, doubt=400)
+    other.hold.cancel()
+    assert await stream.hold.extend(1_485, doubt=495)
+    assert not await stream.hold.extend(1_486, doubt=495)
 
 
 async def test_a_quota_that_is_only_held_is_not_refused_for_good(replica):
@@ -206,7 +245,8 @@ async def test_a_quota_that_is_only_held_is_not_refused_for_good(replica):
         (1_000, {"stream": False, "choices": 0}, None),
         (100_010, {"stream": False, "context_window": 131_072}, 25_000),
         (3_000, {"stream": False, "context_window": 2_048}, 2_022),
-        (100_000, {"stream": False}, None),
+        (300_000, {"stream": False}, None),
+        (30_010, {"stream": False, "cap": 32_000}, 7_500),
         (1_000, {"cap": 32_000}, 990),
         (1_000, {"cap": 100}, None),
         (1_000, {"context_window": 8_192}, 990),

@@ -74,6 +74,8 @@ class Machine:
         most, price = pick([1, 64, 1024, 5000]), pick([0, PRICE, PRICE])
         flow, exact = Flow(1, prompt, min(most, 128)), self.random.random() < 0.8
         claim = Claim(Step.ADMIT, flow, pick(list(Shape)), exact, prompt, prompt * price // 3, price, 1, most)
+        if self.random.random() < 0.3:
+            claim = replace(claim, doubt_tokens=prompt // 2, doubt_cost=claim.prompt_cost // 2)
         terms, request = self.terms(key, model), f"r{next(self.numbers)}"
         answer = await self.ask(terms, request, claim)
         if answer.verdict is Verdict.GRANTED:
@@ -142,7 +144,7 @@ class Machine:
         for meter, reading in zip(answer.meters, answer.readings, strict=True):
             if meter.kind is Kind.QUOTA:
                 fixed, unit = claim.demand(meter.measure)
-                amount = fixed + unit * answer.output
+                amount = fixed + unit * answer.output - (0 if reading.held else claim.doubt(meter.measure))
                 assert not amount or reading.used + reading.held + amount <= meter.limit
             elif meter.kind is Kind.SLOTS and claim.step is Step.ADMIT:
                 assert reading.held < meter.limit

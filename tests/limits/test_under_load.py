@@ -1,12 +1,11 @@
 """Quotas under crowds of real requests, through real proxy processes."""
 
 from decimal import Decimal
-from itertools import cycle
 
 import pytest
 
 from tests.support import eventually, eventually_async
-from tests.support.crowd import PRICE, chat, crowd
+from tests.support.crowd import PRICE, crowd
 
 PROMPT, ANSWER = 35, 120  # tokens
 A_THIRD = 200 * (PROMPT + ANSWER) // 3
@@ -22,34 +21,54 @@ CROWDS = {
     "non-streams-by-cost": ({"cost_per_day": A_THIRD_OF_THE_COST}, {"behaviour": {"tokens_per_chunk": 60}}),
 }
 
+SHORT = {"tokens_per_chunk": 4, "output_tokens": 16, "prefill_delay": 0.3}
+RUSSIAN = [{"role": "user", "content": "Расскажи мне длинную историю про море и корабли. " * 3}]
+ESTIMATED_CROWDS = {
+    "streams": ({"tokens_per_day": A_THIRD}, {"stream": True, "behaviour": {"tokens_per_chunk": 7}}),
+    "short-streams": ({"tokens_per_day": 3_400}, {"stream": True, "behaviour": SHORT}),
+    "short-non-streams": ({"tokens_per_day": 3_400}, {"max_tokens": 16, "behaviour": SHORT}),
+    "russian": (
+        {"tokens_per_day": 18_000},
+        {"stream": True, "messages": RUSSIAN, "behaviour": {"tokens_per_chunk": 20}},
+    ),
+    "non-streams-by-cost": CROWDS["non-streams-by-cost"],
+}
+
 
 @pytest.mark.parametrize("processes", [3, 1], ids=["three processes and Redis", "one process"])
 async def test_200_requests_at_once_use_a_quota_up_and_no_more(start_fleet, session, smol_tokenizer_folder, processes):
-    limits = {name: limit for name, (limit, _) in CROWDS.items()}
-    upstream, proxies = start_fleet(
-        processes, limits, tokenizer=smol_tokenizer_folder, output_tokens=ANSWER, chunk_delay=0.005
-    )
-    served = 0
-    for tenant, (_, fields) in CROWDS.items():
+    await use_up(CROWDS, start_fleet, session, processes, tokenizer=smol_tokenizer_folder)
+
+
+@pytest.mark.parametrize("processes", [pytest.param(3, marks=pytest.mark.long), 1])
+async def test_so_they_do_with_no_tokenizer(start_fleet, session, processes):
+    await use_up(ESTIMATED_CROWDS, start_fleet, session, processes, tokenize=False)
+
+
+async def use_up(crowds, start_fleet, session, processes, **settings):
+    limits = {name: limit for name, (limit, _) in crowds.items()}
+    upstream, proxies = start_fleet(processes, limits, output_tokens=ANSWER, chunk_delay=0.005, **settings)
+    served, generated = 0, {}
+    for tenant, (_, fields) in crowds.items():
         endings = await crowd(session, proxies, 200, tenant, **fields)
         print(tenant, "at first:", dict(endings))
-        for proxy in cycle(proxies):
-            if endings["insufficient_quota"]:
-                break
-            endings[await chat(session, proxy, tenant, **fields)] += 1
+        while not endings["insufficient_quota"]:
+            endings += await crowd(session, proxies, 12, tenant, **fields)
         assert set(endings) <= {"stop", "length", "quota_held", "insufficient_quota"}
         served += endings["stop"] + endings["length"]
-    await eventually_async(lambda: upstream.truth().open == 0)
+        await eventually_async(lambda: upstream.truth().open == 0)
+        generated[tenant] = upstream.truth().total_tokens - sum(generated.values())
 
     def all_records():
         records = [record for proxy in proxies for record in proxy.records()]
         return len(records) == served and records
 
     records = eventually(all_records)
-    for tenant, (limit, _) in CROWDS.items():
+    for tenant, (limit, _) in crowds.items():
         [(name, quota)] = limit.items()
         own = [record for record in records if record["tenant"] == tenant]
         tokens = sum(record["prompt_tokens"] + record["completion_tokens"] for record in own)
         billed = sum(Decimal(str(record["cost"])) for record in own) if name.startswith("cost") else tokens
-        print(f"{tenant}: billed {billed / quota:.4f} of the quota")
+        print(f"{tenant}: billed {billed / quota:.4f} of the quota, generated {generated[tenant] / tokens:.4f} of that")
         assert 0.95 <= billed / quota <= 1.01, tenant
+        assert generated[tenant] <= 1.1 * tokens, tenant

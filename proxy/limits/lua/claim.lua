@@ -40,6 +40,7 @@ local function run_claim()
   local claim = {
     step = c[1], flow = c[2], shape = c[3], exact = c[4],
     prompt_tokens = c[5], prompt_cost = c[6], output_price = c[7], least = c[8], most = c[9],
+    doubt_tokens = c[10], doubt_cost = c[11],
   }
   local now = clock(injected)
   expire(KEYS[1], KEYS[2], now)

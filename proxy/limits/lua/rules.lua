@@ -3,15 +3,16 @@
 local PEEK, ADMIT, KEEP = 0, 1, 3
 local STREAM, CAPPED = 0, 1
 local GRANTED, BUSY, SPENT, HELD, RECOUNT, UNRESTORED = 0, 1, 2, 3, 4, 5
-local DECENT_ANSWER = 2048
+local DECENT_ANSWER, DECENT_SLICE, STREAM_SLICE = 2048, 128, 1024
 
 local function demand(claim, quota)
   if quota.measure == 'cost' then return claim.prompt_cost, claim.output_price end
   return claim.prompt_tokens, 1
 end
 
-local function room(claim, quota, amount)
+local function room(claim, quota, amount, alone)
   local fixed, unit = demand(claim, quota)
+  if alone then fixed = fixed - (quota.measure == 'cost' and claim.doubt_cost or claim.doubt_tokens) end
   if amount < fixed then return -1 end
   return unit > 0 and math.floor((amount - fixed) / unit) or math.huge
 end
@@ -24,15 +25,21 @@ local function is_busy(claim, meter)
 end
 
 local function portion(claim, unspent, free, others, spread)
-  if claim.shape == STREAM then return claim.least, claim.least + math.floor((free - claim.least) / spread) end
-  local decent = math.max(claim.least, math.min(DECENT_ANSWER, claim.most, unspent))
-  if claim.shape == CAPPED then return claim.most <= unspent and claim.most or decent, free end
-  return decent, math.floor(free / (4 + others))
+  if claim.shape == STREAM then
+    local decent = claim.step == ADMIT and math.min(DECENT_SLICE, claim.most, unspent) or 0
+    return math.max(claim.least, decent), claim.least + math.floor((free - claim.least) / spread)
+  end
+  if claim.shape == CAPPED and claim.most <= unspent then return claim.most, claim.most end
+  return math.max(claim.least, math.min(DECENT_ANSWER, claim.most, unspent)), math.floor(free / (4 + 4 * others))
+end
+
+local function oversized(claim, held, others)
+  return held > others * (claim.prompt_tokens + math.min(math.floor(claim.least * 3 / 2), STREAM_SLICE))
 end
 
 local function decide(claim, meters, others)
   local spread = 32 + 4 * others
-  local margin = claim.shape == STREAM and spread or 2
+  local margin = claim.shape == STREAM and spread or claim.shape == CAPPED and 2 or 8 + math.floor(others / 2)
   local busy, roomy, unspent, free = false, true, math.huge, math.huge
   for _, meter in ipairs(meters) do
     if meter.kind ~= 'quota' then
@@ -40,17 +47,17 @@ local function decide(claim, meters, others)
     else
       local left = excess(wide(meter.limit), meter.used)
       local unheld = approximately(excess(left, meter.held))
-      local affordable = room(claim, meter, approximately(left))
+      local affordable = room(claim, meter, approximately(left), true)
       if (claim.exact or is_zero(left)) and affordable < claim.least then return SPENT, 0 end
       local fixed, unit = demand(claim, meter)
       roomy = roomy and fixed * spread + unit * claim.most * margin <= unheld
-      unspent, free = math.min(unspent, affordable), math.min(free, room(claim, meter, unheld))
+      unspent, free = math.min(unspent, affordable), math.min(free, room(claim, meter, unheld, is_zero(meter.held)))
     end
   end
   if busy then return BUSY, 0 end
   if roomy then return GRANTED, claim.most end
   if not claim.exact then return RECOUNT, 0 end
   local least, part = portion(claim, unspent, free, others, spread)
-  if least > free then return HELD, 0 end
+  if least > free then return (claim.step == ADMIT or oversized(claim, unspent - free, others)) and HELD or SPENT, 0 end
   return GRANTED, math.min(math.max(part, least), claim.most)
 end
