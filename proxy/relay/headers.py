@@ -1,6 +1,6 @@
 """Which headers cross the proxy in each direction, and those that it adds for browsers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from urllib.parse import quote
 
 from aiohttp import web
@@ -69,13 +69,10 @@ def allow_browsers(request: web.BaseRequest, headers: CIMultiDict[str], config: 
         headers["Access-Control-Max-Age"] = _PREFLIGHT_SECONDS
 
 
-def _without(headers: MultiMapping[str], names: Iterable[str]) -> CIMultiDict[str]:
+def _without(headers: MultiMapping[str], names: frozenset[str]) -> CIMultiDict[str]:
     kept = CIMultiDict(headers)
-    for connection in headers.getall("Connection", ()):
-        if connection != "keep-alive":
-            for name in connection.split(","):
-                kept.popall(name.strip(), None)
-    for name in names:
-        if name in kept:
-            del kept[name]
+    if "Connection" in headers:
+        names = names.union(map(str.strip, ",".join(headers.getall("Connection")).lower().split(",")))
+    for name in names.intersection(map(str.lower, headers)):
+        del kept[name]
     return kept

@@ -82,13 +82,18 @@ class StreamRelay:
 
     def _step(self, data: bytes) -> bool:
         stream = self._stream
-        return self._send(stream.feed(data)) or stream.ended or stream.holding or bool(stream.waiting)
+        behind = self._outlet.send(stream.feed(data))
+        if self._account.ttft_ms is None:
+            self._note_first_token()
+        return behind or stream.ended or stream.holding or stream.waiting != b""
 
-    def _send(self, data: bytes) -> bool:
-        behind = self._outlet.send(data)
+    def _send(self, data: bytes) -> None:
+        self._outlet.send(data)
+        self._note_first_token()
+
+    def _note_first_token(self) -> None:
         if self._account.ttft_ms is None and self._stream.size:
             self._account.ttft_ms = self._account.ticket.elapsed_ms()
-        return behind
 
     async def _break_off(self, message: str) -> None:
         log.warning("request %s on %s: %s", self._account.ticket.id, self._reply.upstream.name, message)

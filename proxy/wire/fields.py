@@ -39,6 +39,7 @@ class Fields:
         if jsontext.repeats_a_key(text, self._members):
             raise bad_request(f"{subject} is ambiguous: it has a duplicate key.")
         self._miscased = miscased(self._members)
+        self._keys = {*self._members, *self._miscased}  # most of the keys that we look for are absent
 
     def has(self, key: str) -> bool:
         """Even if it is null."""
@@ -48,9 +49,11 @@ class Fields:
         if key in self._miscased:
             raise ambiguous_case(self._path + key)
         value = self._members.get(key)
-        return None if value is None or value == b"null" else value
+        return None if value is None or value == jsontext.NULL else value
 
     def value(self, key: str) -> Any:
+        if key not in self._keys:
+            return None
         raw = self.raw(key)
         try:
             return None if raw is None else jsontext.loads(raw)
@@ -58,18 +61,20 @@ class Fields:
             raise bad_request(f"'{self._path}{key}' cannot be read: {error}.", self._path + key) from None
 
     def flag(self, key: str) -> bool | None:
-        return self._typed(key, bool, "true or false")
+        return self._typed(key, bool, "true or false") if key in self._keys else None
 
     def text(self, key: str) -> str | None:
-        return self._typed(key, str, "a string")
+        return self._typed(key, str, "a string") if key in self._keys else None
 
     def array(self, key: str) -> list[Any] | None:
-        return self._typed(key, list, "an array")
+        return self._typed(key, list, "an array") if key in self._keys else None
 
     def mapping(self, key: str) -> dict[str, Any] | None:
-        return self._typed(key, dict, "an object")
+        return self._typed(key, dict, "an object") if key in self._keys else None
 
     def integer(self, key: str) -> int | None:
+        if key not in self._keys:
+            return None
         value = self.value(key)
         if type(value) is float and value.is_integer():
             return int(value)
@@ -89,7 +94,7 @@ class Fields:
 
     def cap(self, *keys: str) -> int | None:
         """The most that any server may generate, given these output caps. Servers differ on which key wins."""
-        caps = [cap for key in keys if (cap := self.integer(key)) is not None]
+        caps = [cap for key in keys if key in self._keys and (cap := self.integer(key)) is not None]
         # Negative means unbounded, and so does 0 on some servers.
         return min(max(caps), jsontext.MAX_COUNT) if caps and min(caps) > 0 else None
 

@@ -17,7 +17,7 @@ _PLAIN_BLANK_LINE = re.compile(rb"\n\n")  # many times quicker to search for
 _LINE_END = re.compile(rb"[\r\n]")
 _NEWLINE = re.compile(rb"\n")
 _FILLER_STARTS = b":\r\n"
-_CR = ord("\r")
+CR, LF = b"\r\n"
 
 
 class Overrun(Exception):
@@ -28,7 +28,7 @@ class Framer(ABC):
     terminator: bytes
 
     def __init__(self) -> None:
-        self._buffer = bytearray()
+        self.buffer = bytearray()  # the start of an event that is not yet whole
         self._searched = 0
 
     @abstractmethod
@@ -53,12 +53,12 @@ class Framer(ABC):
 
     def remainder(self) -> bytes:
         """What is left at the end of the input: an event without its terminator, or nothing."""
-        rest = bytes(self._buffer)
-        self._buffer.clear()
+        rest = bytes(self.buffer)
+        self.buffer.clear()
         return rest
 
     def _split(self, data: bytes) -> list[bytes]:
-        buffer = self._buffer
+        buffer = self.buffer
         buffer += data
         events = []
         while buffer and (end := self._end_pattern().search(buffer, self._searched)):
@@ -78,14 +78,14 @@ class EventFramer(Framer):
     _uses_cr = False
 
     def feed(self, data: bytes) -> list[bytes]:
-        if _CR in data:
+        if CR in data:
             self._uses_cr = True
-        elif not self._buffer and 0 < data.find(b"\n\n") == len(data) - 2 and data[0] not in _FILLER_STARTS:
+        elif not self.buffer and 0 < data.find(b"\n\n") == len(data) - 2 and data[0] not in _FILLER_STARTS:
             return [data]  # nearly every read is exactly one event
         return self._split(data)
 
     def payload(self, event: bytes) -> bytes | None:
-        if event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2 and _CR not in event:
+        if event.startswith(b"data: ") and event.find(b"\n") == len(event) - 2 and CR not in event:
             return event[6:].rstrip(b"\n")
         lines = [line[5:].removeprefix(b" ") for line in _lines(event) if line.startswith(b"data:")]
         return b"\n".join(lines) if lines else None
@@ -102,7 +102,7 @@ class EventFramer(Framer):
         return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % payload
 
     def _end_pattern(self) -> re.Pattern[bytes]:
-        if self._buffer[0] in _FILLER_STARTS:
+        if self.buffer[0] in _FILLER_STARTS:
             return _LINE_END
         return _BLANK_LINE if self._uses_cr else _PLAIN_BLANK_LINE
 
@@ -113,7 +113,7 @@ class LineFramer(Framer):
     terminator = b"\n"
 
     def feed(self, data: bytes) -> list[bytes]:
-        if not self._buffer and 0 <= data.find(b"\n") == len(data) - 1:
+        if not self.buffer and 0 <= data.find(b"\n") == len(data) - 1:
             return [data]
         return self._split(data)
 

@@ -10,15 +10,17 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import msgspec
+from msgspec import Raw
 
 Piece: TypeAlias = bytes | memoryview
-Members: TypeAlias = dict[str, Piece]
+Members: TypeAlias = dict[str, Raw]
 
+NULL = Raw(b"null")
 BOM = b"\xef\xbb\xbf"
 MAX_COUNT = 2**40  # no request has more tokens; a larger claim would only overflow the sums
 
 _decode = msgspec.json.Decoder().decode
-_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _scan_value = json.JSONDecoder().raw_decode
 _MEMBER_START = re.compile(rb'[ \t\r\n]*+([{,])[ \t\r\n]*+("(?:[^"\\]++|\\.)*+")[ \t\r\n]*+:[ \t\r\n]*+')
 _OBJECT_END = re.compile(rb"[ \t\r\n]*+\}[ \t\r\n]*+\Z")
@@ -62,7 +64,7 @@ def members(data: bytes) -> Members:
     """An object's values, unparsed. Of two equal keys the last counts."""
     try:
         try:
-            return {key: memoryview(raw) for key, raw in _decode_members(data).items()}
+            return _decode_members(data)
         except msgspec.ValidationError:
             raise Malformed("it is not a JSON object") from None
         except ValueError as error:
@@ -88,7 +90,7 @@ def _scan_members(data: bytes, complaint: str) -> Members:
             position = _scan_value(text, start.end())[1]
         except ValueError:
             raise Malformed(complaint) from None
-        found[loads(start[2])] = memoryview(data)[start.end() : position]
+        found[loads(start[2])] = Raw(memoryview(data)[start.end() : position])
     if not found or not _OBJECT_END.match(data, position):
         raise Malformed(complaint)
     return found

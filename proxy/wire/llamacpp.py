@@ -82,7 +82,7 @@ class Shape(NamedTuple):
         """The results of several choices have no place for a total, and are left as they are."""
         members = jsontext.readable_members(result) if self.choices == 1 else {}
         billed = zip(_COUNT_KEYS, (b"%d" % usage.prompt_tokens, b"%d" % usage.completion_tokens), strict=True)
-        changes = {key: tokens for key, tokens in billed if self.shows(key) and members.get(key) != tokens}
+        changes = {key: tokens for key, tokens in billed if self.shows(key) and bytes(members.get(key, b"")) != tokens}
         return jsontext.assemble(members, changes) if members and changes else result
 
 

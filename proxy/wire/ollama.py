@@ -186,7 +186,7 @@ def _report(line: dict[str, Any]) -> Report:
 
 
 def _stated(members: jsontext.Members, key: str) -> int | None:
-    value = bytes(members.get(key, b"")[:20])
+    value = bytes(memoryview(members.get(key, b""))[:20])
     return count(int(value)) if value.isdigit() else None
 
 

@@ -45,7 +45,7 @@ def test_the_short_cut_for_plain_chunks_changes_nothing(monkeypatch):
     answers = [*corpus, *(mutated(rng.choice(corpus), rng) for _ in range(1500))]
 
     with_it = list(map(read_answer, answers))
-    monkeypatch.setattr(chunks, "read_plain", lambda payload: None)
+    monkeypatch.setattr(chunks.ChunkStream, "_on_plain_chunk", lambda stream, event: b"")
 
     assert list(map(read_answer, answers)) == with_it
 

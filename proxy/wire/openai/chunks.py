@@ -8,13 +8,13 @@ from proxy.evidence import Evidence
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.dialects import OPENAI, broken_stream
-from proxy.wire.framing import Framer, is_error_line
+from proxy.wire.framing import CR, LF, Framer, is_error_line
 from proxy.wire.jsontext import Piece, as_list, as_object, count
 from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
-from proxy.wire.openai.plain import read_plain
+from proxy.wire.openai.plain import decode_plain
 from proxy.wire.openai.reports import Reports, is_placeholder
 from proxy.wire.openai.usage import billed_usage
-from proxy.wire.stream import UNSEEN, Stream
+from proxy.wire.stream import MAX_OUTPUT_BYTES, UNSEEN, Stream
 
 _ENVELOPE_KEYS = ("id", "object", "created", "model", "system_fingerprint")
 _TRAILER_KEYS = {*_ENVELOPE_KEYS, "choices", "usage", "timings", "service_tier", "obfuscation"}
@@ -59,30 +59,46 @@ class ChunkStream(Stream):
         self._hidden_usage = b',"usage":null' if view in _ASKED else b""
         self._finish_chunk = self._trailer = self._done = b""  # events that are kept back
 
+    def feed(self, data: bytes) -> bytes:
+        if self._plain_sailing and not (self.framer.buffer or self.waiting):
+            return self._on_plain_chunk(data) or super().feed(data)
+        return super().feed(data)
+
     def on_event(self, event: bytes) -> bytes:
-        payload = self.framer.payload(event)
-        if self._plain_sailing and payload and (plain := read_plain(payload)) and plain[0] == 0:
-            return self._on_plain_chunk(event, *plain[1:])
+        if self._plain_sailing and (output := self._on_plain_chunk(event)):
+            return output
         self._read_last_usage()
-        output = self._on_any_event(event, payload)
-        self._plain_sailing = self._has_one_open_choice() and self._view is not View.RUNNING and not self._echo_of
+        output = self._on_any_event(event, self.framer.payload(event))
+        choices = self.seen.choices
+        one_is_open = len(choices) == 1 and 0 in choices and not (choices[0].finish or self.ended)
+        self._plain_sailing = one_is_open and self._view is not View.RUNNING and not self._echo_of
         return output
 
-    def _has_one_open_choice(self) -> bool:
-        choices = self.seen.choices
-        return len(choices) == 1 and 0 in choices and not choices[0].finish
+    def _on_plain_chunk(self, event: bytes) -> bytes:
+        """What `_on_any_event` would do, in one pass, leaving a running count unparsed until it is wanted.
 
-    def _on_plain_chunk(self, event: bytes, text: bytes, reasoning: bytes, usage: bytes) -> bytes:
-        """What `_on_any_event` would do, leaving a running count unparsed until it is wanted."""
-        if self._unread_usage and not usage.startswith(b"{"):
-            self._read_last_usage()
-        self.admit(reasoning + text)
-        self.seen.choices[0].add(text, reasoning)
-        if not usage:
-            return event
-        if usage.startswith(b"{"):
+        Empty, with nothing changed, unless `event` is one whole plain chunk that fits.
+        """
+        if event[:6] != b"data: " or event.find(b"\n") != len(event) - 2 or event[-1] != LF or CR in event:
+            return b""
+        try:
+            chunk = decode_plain(event[6:])
+        except (ValueError, RecursionError):
+            return b""
+        entry, usage = chunk.choices[0], bytes(chunk.usage)
+        delta = entry.delta
+        text = (delta.content or entry.text or "").encode()
+        reasoning = (delta.reasoning_content or delta.reasoning or "").encode()
+        size = self.size + len(text) + len(reasoning)
+        if not self.size < size <= self.size_allowed or size > MAX_OUTPUT_BYTES:
+            return b""
+        if usage[:1] == b"{":
             self._unread_usage = usage
-        return self._without_running_usage(event, usage)
+        elif self._unread_usage:
+            self._read_last_usage()
+        self.size = size
+        self.seen.choices[0].add(text, reasoning)
+        return self._without_running_usage(event, usage) if usage else event
 
     def _read_last_usage(self) -> None:
         if self._unread_usage:
@@ -182,7 +198,7 @@ class ChunkStream(Stream):
         moved = {
             key: value
             for key, value in jsontext.members(payload).items()
-            if key not in own and key != "usage" and value != b"null"
+            if key not in own and key != "usage" and value != jsontext.NULL
         }
         if moved:
             self._finish_chunk = self._edited(self._finish_chunk, dict(moved))
@@ -201,9 +217,8 @@ class ChunkStream(Stream):
         if self._hidden_usage and usage == b"null":
             return event
         # With continuous usage this is every chunk, so the common form is cut out where it stands.
-        parts = event.split(b',"usage":')
-        if len(parts) == 2 and parts[1].startswith(usage) and event.count(b'"usage"') == 1:
-            return parts[0] + self._hidden_usage + parts[1][len(usage) :]
+        if event.count(b'"usage"') == 1 and (cut := event.replace(b',"usage":' + usage, self._hidden_usage)) != event:
+            return cut
         return self._edited(event, {"usage": b"null" if self._hidden_usage else None})
 
     def _edited(self, event: bytes, changes: dict[str, Piece | None]) -> bytes:

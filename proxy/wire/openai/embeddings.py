@@ -19,7 +19,7 @@ class InputOnly(JsonCall):
         usage = jsontext.load_object(members.get("usage"))
         prompt = count(usage.get("prompt_tokens"))
         report = Report(prompt or count(usage.get("total_tokens")) or prompt, 0)
-        return Evidence(report=report, failed=members.get("error", b"null") != b"null")
+        return Evidence(report=report, failed=members.get("error", jsontext.NULL) != jsontext.NULL)
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         members = jsontext.readable_members(answer)

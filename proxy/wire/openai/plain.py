@@ -1,4 +1,6 @@
-"""Nearly every chunk is a little text for one choice and nothing else. This reads just that, in one pass."""
+"""Nearly every chunk is a little text for the first choice and nothing else. Any other fails to decode as one."""
+
+from typing import Literal
 
 import msgspec
 from msgspec import Raw, Struct
@@ -14,29 +16,17 @@ class _Delta(Struct, frozen=True, gc=False):
 
 
 class _Entry(Struct, gc=False):
-    index: int = 0
+    index: Literal[0] = 0
     delta: _Delta = _Delta()
     text: str | None = None
     message: None = None
     finish_reason: None = None
 
 
-class _Chunk(Struct, gc=False):
+class PlainChunk(Struct, gc=False):
     choices: tuple[_Entry]
     usage: Raw = Raw()
     error: None = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
-
-
-def read_plain(payload: bytes) -> tuple[int, bytes, bytes, bytes] | None:
-    """The choice's index, its text and reasoning, and the bytes of `usage`. None if the chunk says anything more."""
-    try:
-        chunk = _decode(payload)
-    except (ValueError, RecursionError):
-        return None
-    [entry] = chunk.choices
-    delta = entry.delta
-    text, reasoning = delta.content or entry.text or "", delta.reasoning_content or delta.reasoning or ""
-    return (entry.index, text.encode(), reasoning.encode(), bytes(chunk.usage)) if text or reasoning else None
+decode_plain = msgspec.json.Decoder(PlainChunk).decode
