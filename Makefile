@@ -56,7 +56,9 @@ pins: $(BIN)/pip ## Pin the newest versions that pyproject.toml allows
 runtime: $(VENV)/.runtime
 	@:
 
+# With bytecode, as an installed package has, even where Python is told to write none. Tests start it hundreds of times.
 dev: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q proxy tests/support
 
 programs: dev
 	@$(BIN)/python -m tests.support.install test
