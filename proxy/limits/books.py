@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits.model import Answer, Claim, Measure, Subtotal, key_scope, model_scope
+from proxy.limits.model import COST, Answer, Claim, Subtotal, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.terms import Terms, terms_of
 from proxy.usage import Record
@@ -76,7 +76,7 @@ class Book:
     def note_spending(self, terms: Terms, record: Record) -> None:
         for quota in terms.quotas:
             if quota.key in self.spent:
-                priced = quota.measure is Measure.COST
+                priced = quota.measure is COST
                 self.spent[quota.key] += (
                     record.cost_picos if priced else record.prompt_tokens + record.completion_tokens
                 )

@@ -81,8 +81,10 @@ def cap_for(ask: Ask, claim: Claim, answer: Answer) -> int | None:
     cap = _client_cap(ask)
     bounds = [bound for bound in (cap, _context_left(ask, claim)) if bound is not None]
     if ask.stream:
+        if not bounds:
+            return None
         affordable = rooms(claim, answer.meters, answer.readings)[0] // ask.choices
-        return max(1, affordable) if bounds and affordable < min(bounds) else None
+        return max(1, affordable) if affordable < min(bounds) else None
     granted = max(1, answer.output // ask.choices)
     return granted if granted == cap else min([granted, *bounds])
 

@@ -14,6 +14,7 @@ from proxy.limits.link import RedisLink
 from proxy.limits.model import Answer, Claim, Flow, Measure, Step, Verdict
 from proxy.limits.periods import Calendar, Period, wall_clock_ms
 from proxy.limits.refusals import never_fits, refusal_of
+from proxy.limits.reports import Reports
 from proxy.limits.restore import Restorer, SpendingSource
 from proxy.limits.shared import SharedKeeper
 from proxy.limits.standing import Gauge, gauges, standing_of
@@ -29,7 +30,7 @@ _NOTHING = Flow()
 class Observers:
     # (caller, limit name): a request that observe-only mode let through
     on_observed: Callable[[Caller, str], None] = lambda *_: None
-    # (caller, scope, limit name, limit, remaining), with cost in picos
+    # (caller, scope, limit name, limit, remaining), with cost in picos; about once a second, and on a refusal
     on_headroom: Callable[[Caller, str, str, int, int], None] = lambda *_: None
 
 
@@ -46,6 +47,7 @@ class Limiter:
         self._books = Books(on_drop=self._keeper.forget)
         self._restorer = Restorer(ledger, self._keeper)
         self._fleet = Fleet(shared, self._books, self._restorer, self._today) if shared else None
+        self._reports = Reports(self._tell_headroom)
         self._unlimited = Hold(self._books)
 
     @property
@@ -129,10 +131,12 @@ class Limiter:
             answer = await self._restorer.claim(booking, claim)
         if answer.verdict is not Verdict.GRANTED:
             refusal = refusal_of(claim, answer)
-            refusal.standing = standing_of(self._gauges(ask.caller, answer, _NOTHING, ask.tariff), ask.tariff)
+            refusal.standing = standing_of(self._read_out(ask.caller, answer), ask.tariff)
             raise refusal
         hold.granted(claim, answer.output)
-        hold.standing = standing_of(self._gauges(ask.caller, answer, claim.flow, ask.tariff), ask.tariff)
+        states = gauges(answer, claim.flow, ask.tariff, self._clock())
+        hold.standing = standing_of(states, ask.tariff)
+        self._reports.soon(ask.caller, terms, states)
         if _bounds_output(terms, claim) and not ask.caller.observe_only:
             hold.cap, hold.allowance, hold.tight = cap_for(ask, claim, answer), answer.output, claim.exact
 
@@ -145,14 +149,18 @@ class Limiter:
 
     async def _peek(self, caller: Caller, book: Book, terms: Terms) -> list[Gauge]:
         answer = await self._restorer.claim(Booking(book, terms, ""), _PEEK)
-        return self._gauges(caller, answer, _NOTHING, Tariff())
+        return self._read_out(caller, answer)
 
-    def _gauges(self, caller: Caller, answer: Answer, taken: Flow, tariff: Tariff) -> list[Gauge]:
-        states = gauges(answer, taken, tariff, self._clock())
+    def _read_out(self, caller: Caller, answer: Answer) -> list[Gauge]:
+        """For an answer that took nothing."""
+        states = gauges(answer, _NOTHING, Tariff(), self._clock())
+        self._reports.now(caller, states)
+        return states
+
+    def _tell_headroom(self, caller: Caller, states: list[Gauge]) -> None:
         for gauge in states:
             meter = gauge.meter
             self.observers.on_headroom(caller, meter.scope, meter.name, meter.limit, gauge.remaining)
-        return states
 
 
 def _bounds_output(terms: Terms, claim: Claim) -> bool:

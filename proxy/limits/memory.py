@@ -13,14 +13,16 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from proxy.limits.model import (
+    COST,
     MINUTE_MS,
+    QUOTA,
+    RATE,
+    SLOTS,
     TENANT_SCOPE,
     Answer,
     Charge,
     Claim,
     Flow,
-    Kind,
-    Measure,
     Meter,
     Reading,
     Step,
@@ -48,17 +50,19 @@ _NO_LEASE = _Lease(0, 0, {})
 @dataclass(slots=True)
 class _Spent:
     restored: bool = False
-    subtotals: dict[str, tuple[int, int]] = field(default_factory=dict)
-    totals: defaultdict[tuple[Measure, str], int] = field(default_factory=lambda: defaultdict(int))
+    subtotals: dict[tuple[str, str, str], tuple[int, int]] = field(default_factory=dict)
+    tokens: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by scope
+    cost: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
 
     def merge(self, subtotal: Subtotal) -> None:
-        name = subtotal.name
-        tokens, cost = self.subtotals.get(name, (0, 0))
-        more_tokens, more_cost = max(0, subtotal.tokens - tokens), max(0, subtotal.cost - cost)
-        self.subtotals[name] = (tokens + more_tokens, cost + more_cost)
+        index = (subtotal.tally, subtotal.key_scope, subtotal.model_scope)
+        tokens, cost = self.subtotals.get(index, (0, 0))
+        more_tokens = subtotal.tokens - tokens if subtotal.tokens > tokens else 0
+        more_cost = subtotal.cost - cost if subtotal.cost > cost else 0
+        self.subtotals[index] = (tokens + more_tokens, cost + more_cost)
         for scope in (TENANT_SCOPE, subtotal.key_scope, subtotal.model_scope):
-            self.totals[Measure.TOKENS, scope] += more_tokens
-            self.totals[Measure.COST, scope] += more_cost
+            self.tokens[scope] += more_tokens
+            self.cost[scope] += more_cost
 
 
 @dataclass(slots=True)
@@ -77,18 +81,24 @@ class _Account:
         return spent
 
     def read(self, meter: Meter, own: _Lease, now: int) -> Reading:
-        if meter.kind is Kind.RATE:
+        if meter.kind is RATE:
             return Reading(self._unrefilled(meter, now))
-        used = self.spent(meter.period).totals[meter.measure, meter.scope] if meter.period else 0
+        used = 0
+        if meter.period:
+            spent = self.spent(meter.period)
+            used = (spent.cost if meter.measure is COST else spent.tokens)[meter.scope]
         return Reading(used, self.held.get(meter.key, 0) - own.holdings.get(meter.key, 0))
 
-    def take(self, meters: Iterable[Meter], before: Flow, after: Flow, now: int) -> None:
-        for meter in meters:
-            if meter.kind is Kind.RATE and (more := after.of(meter.measure) - before.of(meter.measure)):
-                self.rates[meter.key] = (max(0, self._unrefilled(meter, now) + more * MINUTE_MS), now)
+    def take(self, rates: Iterable[Meter], before: Flow, after: Flow, now: int) -> None:
+        change = Flow(after.requests - before.requests, after.input - before.input, after.output - before.output)
+        for rate in rates:
+            if more := change.of(rate.measure):
+                used = self._unrefilled(rate, now) + more * MINUTE_MS
+                self.rates[rate.key] = (used if used > 0 else 0, now)
 
     def hold(self, request: str, lease: _Lease) -> None:
-        self.release(request)
+        if request in self.leases:
+            self.release(request)
         self.leases[request] = lease
         for key, amount in lease.holdings.items():
             self.held[key] = self.held.get(key, 0) + amount
@@ -104,7 +114,9 @@ class _Account:
 
     def _unrefilled(self, rate: Meter, now: int) -> int:
         used, then = self.rates.get(rate.key, (0, now))
-        return max(0, used - max(0, now - then) * rate.limit)
+        if now > then:
+            used -= (now - then) * rate.limit
+        return used if used > 0 else 0
 
 
 class MemoryStore:
@@ -134,7 +146,7 @@ class MemoryStore:
             output = max(output, own.output)
             before = account.flows.get(request, _NO_FLOW)
             after = account.flows[request] = claim.flow if claim.flow.output >= before.output else before
-            account.take(meters, before, after, now)
+            account.take(terms.rates, before, after, now)
             account.hold(request, _Lease(now + self._lease_ms, output, _holdings(meters, claim, output)))
         return Answer(verdict, output, meters, readings)
 
@@ -149,7 +161,7 @@ class MemoryStore:
         if len(self._settled) > _SETTLED_REMEMBERED:
             self._settled.popitem(last=False)
         account.release(request)
-        account.take(terms.meters, account.flows.pop(request, _NO_FLOW), charge.flow, self._clock())
+        account.take(terms.rates, account.flows.pop(request, _NO_FLOW), charge.flow, self._clock())
 
     def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> bool:
         """Whether this was the first that the store heard from a ledger about the period."""
@@ -167,15 +179,15 @@ class MemoryStore:
 
     @staticmethod
     def _restored(account: _Account, terms: Terms) -> bool:
-        return all(quota.period and account.spent(quota.period).restored for quota in terms.quotas)
+        return all(account.spent(period).restored for period in terms.periods)
 
 
 def _holdings(meters: Iterable[Meter], claim: Claim, output: int) -> dict[str, int]:
     holdings = {}
     for meter in meters:
-        if meter.kind is Kind.SLOTS:
+        if meter.kind is SLOTS:
             holdings[meter.key] = 1
-        elif meter.kind is Kind.QUOTA:
+        elif meter.kind is QUOTA:
             fixed, unit = claim.demand(meter.measure)
             holdings[meter.key] = fixed + unit * output
     return holdings

@@ -30,6 +30,12 @@ class Measure(StrEnum):
     COST = "cost"
 
 
+# For the loops over meters: on Python 3.11, reading a member from its enum costs as much as a call.
+RATE, SLOTS, QUOTA = Kind.RATE, Kind.SLOTS, Kind.QUOTA
+REQUESTS, TOKENS, COST = Measure.REQUESTS, Measure.TOKENS, Measure.COST
+INPUT, OUTPUT = Measure.INPUT, Measure.OUTPUT
+
+
 class Meter(Struct, frozen=True, gc=False):
     key: str  # unique within the tenant
     name: str  # the config key, such as tokens_per_day
@@ -61,11 +67,11 @@ class Flow(Struct, frozen=True, gc=False, array_like=True):
     output: int = 0
 
     def of(self, measure: Measure) -> int:
-        if measure is Measure.REQUESTS:
+        if measure is REQUESTS:
             return self.requests
-        if measure is Measure.TOKENS:
+        if measure is TOKENS:
             return self.input + self.output
-        return self.input if measure is Measure.INPUT else self.output
+        return self.input if measure is INPUT else self.output
 
 
 class Claim(Struct, frozen=True, gc=False, array_like=True):
@@ -86,11 +92,11 @@ class Claim(Struct, frozen=True, gc=False, array_like=True):
     doubt_cost: int = 0
 
     def doubt(self, measure: Measure) -> int:
-        return self.doubt_cost if measure is Measure.COST else self.doubt_tokens
+        return self.doubt_cost if measure is COST else self.doubt_tokens
 
     def demand(self, measure: Measure) -> tuple[int, int]:
         """What a quota is asked for: a fixed part, and a part for each output token."""
-        return (self.prompt_cost, self.output_price) if measure is Measure.COST else (self.prompt_tokens, 1)
+        return (self.prompt_cost, self.output_price) if measure is COST else (self.prompt_tokens, 1)
 
 
 class Verdict(IntEnum):
@@ -129,10 +135,6 @@ class Subtotal(Struct, frozen=True, gc=False):
     model_scope: str
     tokens: int
     cost: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.tally}:{self.key_scope}:{self.model_scope}"
 
 
 class Charge(Struct, frozen=True, gc=False):

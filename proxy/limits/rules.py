@@ -6,7 +6,7 @@ gets a part of what is free that shrinks as more requests are open, so that no h
 
 from collections.abc import Sequence
 
-from proxy.limits.model import MINUTE_MS, Claim, Kind, Meter, Reading, Shape, Step, Verdict
+from proxy.limits.model import MINUTE_MS, QUOTA, SLOTS, Claim, Meter, Reading, Shape, Step, Verdict
 from proxy.usage import UNLIMITED
 
 # A non-stream is asked to come back later, rather than be capped below this by other requests' holds.
@@ -22,7 +22,7 @@ def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], o
     margin = (spread, 2, 8 + others // 2)[claim.shape]  # a stream, capped, uncapped
     busy, roomy = False, True
     for meter, reading in zip(meters, readings, strict=True):
-        if meter.kind is not Kind.QUOTA:
+        if meter.kind is not QUOTA:
             busy = busy or (claim.step is Step.ADMIT and shortfall(claim, meter, reading) > 0)
             continue
         if is_spent(claim, meter, reading):
@@ -46,7 +46,7 @@ def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], o
 
 def shortfall(claim: Claim, meter: Meter, reading: Reading) -> int:
     """How far a rate or the slots are from admitting the claim, in the reading's units."""
-    if meter.kind is Kind.SLOTS:
+    if meter.kind is SLOTS:
         return reading.held + 1 - meter.limit
     wanted = min(claim.flow.of(meter.measure), meter.limit)
     return reading.used - (meter.limit - wanted) * MINUTE_MS if wanted else 0
@@ -70,7 +70,7 @@ def rooms(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading]) ->
     """The output tokens that every quota pays for: from what is unspent, and from what is not held either."""
     unspent = free = UNLIMITED
     for meter, reading in zip(meters, readings, strict=True):
-        if meter.kind is Kind.QUOTA:
+        if meter.kind is QUOTA:
             unspent = min(unspent, room(claim, meter, meter.limit - reading.used, alone=True))
             free = min(free, room(claim, meter, meter.limit - reading.used - reading.held, alone=not reading.held))
     return unspent, free

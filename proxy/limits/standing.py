@@ -2,7 +2,18 @@
 
 from msgspec import Struct
 
-from proxy.limits.model import MINUTE_MS, Answer, Flow, Kind, Measure, Meter, Reading
+from proxy.limits.model import (
+    COST,
+    INPUT,
+    MINUTE_MS,
+    OUTPUT,
+    REQUESTS,
+    SLOTS,
+    Answer,
+    Flow,
+    Meter,
+    Reading,
+)
 from proxy.refusal import Headroom, Standing
 from proxy.usage import Tariff
 
@@ -28,11 +39,11 @@ def gauges(answer: Answer, taken: Flow, tariff: Tariff, now_ms: int) -> list[Gau
 
 def _gauge(meter: Meter, reading: Reading, taken: Flow, tariff: Tariff, now_ms: int) -> Gauge:
     if meter.period:
-        priced = meter.measure is Measure.COST
+        priced = meter.measure is COST
         likely = taken.input * tariff.input + taken.output * tariff.output if priced else taken.input + taken.output
         remaining = max(0, meter.limit - reading.used - likely)
         return Gauge(meter, remaining, reading.held, max(0, meter.period.end_ms - now_ms))
-    if meter.kind is Kind.SLOTS:
+    if meter.kind is SLOTS:
         return Gauge(meter, max(0, meter.limit - reading.held - taken.requests), 0, SLOT_RETRY_MS)
     used = reading.used + taken.of(meter.measure) * MINUTE_MS
     return Gauge(meter, max(0, meter.limit - ceiling(used, MINUTE_MS)), 0, ceiling(used, meter.limit or 1))
@@ -44,19 +55,19 @@ def standing_of(states: list[Gauge], tariff: Tariff) -> Standing:
     for gauge in states:
         meter = gauge.meter
         # A cost quota is told as the tokens that it buys at the model's higher price.
-        unit = max(tariff.input, tariff.output) if meter.measure is Measure.COST else 1
+        unit = max(tariff.input, tariff.output) if meter.measure is COST else 1
         if not unit:
             continue
         headroom = Headroom(meter.limit // unit, gauge.remaining // unit, gauge.reset_ms)
-        if meter.kind is Kind.SLOTS:
+        if meter.kind is SLOTS:
             slots = _tighter(slots, headroom)
-        elif meter.measure is Measure.REQUESTS:
+        elif meter.measure is REQUESTS:
             requests = _tighter(requests, headroom)
         else:
             tokens = _tighter(tokens, headroom)
-            if meter.measure is Measure.INPUT:
+            if meter.measure is INPUT:
                 input_tokens = _tighter(input_tokens, headroom)
-            elif meter.measure is Measure.OUTPUT:
+            elif meter.measure is OUTPUT:
                 output_tokens = _tighter(output_tokens, headroom)
     # Slots come back within moments, so they bind ahead of a rate only when they have run out.
     if slots and (requests is None or not slots.remaining):

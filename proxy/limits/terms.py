@@ -29,12 +29,16 @@ class Terms:
     month: Period
     meters: tuple[Meter, ...]
     quotas: tuple[Meter, ...] = ()
+    periods: frozenset[Period] = frozenset()  # of the quotas
+    rates: tuple[Meter, ...] = ()
     prompt_rate: Meter | None = None  # the lowest rate that a prompt counts against
     output_rate: Meter | None = None
     encoded: tuple[bytes, ...] = ()  # the Redis store's wording of these terms, made once
 
     def __post_init__(self) -> None:
         self.quotas = tuple(meter for meter in self.meters if meter.kind is Kind.QUOTA)
+        self.periods = frozenset(quota.period for quota in self.quotas if quota.period)
+        self.rates = tuple(meter for meter in self.meters if meter.kind is Kind.RATE)
         self.prompt_rate = self._lowest_rate(Measure.INPUT)
         self.output_rate = self._lowest_rate(Measure.OUTPUT)
 
@@ -42,7 +46,7 @@ class Terms:
         return Terms(self.tenant, self.day, self.month, tuple(meters))
 
     def _lowest_rate(self, part: Measure) -> Meter | None:
-        rates = (meter for meter in self.meters if meter.kind is Kind.RATE and meter.measure in (Measure.TOKENS, part))
+        rates = (meter for meter in self.rates if meter.measure in (Measure.TOKENS, part))
         return min(rates, key=lambda meter: meter.limit, default=None)
 
 

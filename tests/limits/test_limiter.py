@@ -9,11 +9,12 @@ import pytest
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits import Estimated, books
+from proxy.limits import Estimated, books, reports
 from proxy.limits import hold as holds
 from proxy.limits.periods import Calendar
 from proxy.refusal import Headroom, Refusal
 from proxy.usage import PICOS, UNLIMITED, Tariff
+from tests.support import eventually_async
 from tests.support.replica import PATIENT, Clock, acme
 
 
@@ -347,6 +348,22 @@ async def test_observe_only_counts_what_it_would_have_refused(replica, clock):
     await replica.use(caller, 100)
     await replica.use(caller, 100)
     assert observed == ["requests_per_minute", "requests_per_minute", "tokens_per_day"]
+
+
+async def test_headroom_is_told_at_first_after_the_last_request_and_on_a_refusal(replica, monkeypatch):
+    monkeypatch.setattr(reports, "QUIET_SECONDS", 3_600)
+    caller, told = acme(requests_per_minute=5), []
+    replica.limiter.observers.on_headroom = lambda *reading: told.append(reading[-1])
+    for _ in range(5):
+        await replica.use(caller, 20)
+    assert told == [4]
+    await refused(replica.begin(caller))
+    assert told == [4, 0, 0]
+
+    monkeypatch.setattr(reports, "QUIET_SECONDS", 0.05)
+    for _ in range(3):
+        await replica.use(replace(caller, tenant="other"), 20)
+    await eventually_async(lambda: told[-1] == 2)
 
 
 async def test_a_quota_is_not_guessed_when_the_ledger_cannot_be_read(replica, monkeypatch):
