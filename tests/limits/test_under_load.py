@@ -17,11 +17,15 @@ CROWDS = {
     "streams": ({"tokens_per_month": A_THIRD}, {"stream": True}),
     "streams-of-fat-chunks": ({"tokens_per_day": A_THIRD}, {"stream": True, "behaviour": {"tokens_per_chunk": 7}}),
     "streams-by-cost": ({"cost_per_month": A_THIRD_OF_THE_COST}, {"stream": True}),
+    "long-streams": (
+        {"tokens_per_day": A_THIRD},
+        {"stream": True, "behaviour": {"output_tokens": 1_000, "tokens_per_chunk": 8, "chunk_delay": 0.1}},
+    ),
     "non-streams": ({"tokens_per_month": A_THIRD}, {"behaviour": {"tokens_per_chunk": 60}}),
     "non-streams-by-cost": ({"cost_per_day": A_THIRD_OF_THE_COST}, {"behaviour": {"tokens_per_chunk": 60}}),
 }
 
-SHORT = {"tokens_per_chunk": 4, "output_tokens": 16, "prefill_delay": 0.3}
+SHORT = {"tokens_per_chunk": 4, "output_tokens": 16, "prefill_delay": 0.1}
 RUSSIAN = [{"role": "user", "content": "Расскажи мне длинную историю про море и корабли. " * 3}]
 ESTIMATED_CROWDS = {
     "streams": ({"tokens_per_day": A_THIRD}, {"stream": True, "behaviour": {"tokens_per_chunk": 7}}),
@@ -71,4 +75,5 @@ async def use_up(crowds, start_fleet, session, processes, **settings):
         billed = sum(Decimal(str(record["cost"])) for record in own) if name.startswith("cost") else tokens
         print(f"{tenant}: billed {billed / quota:.4f} of the quota, generated {generated[tenant] / tokens:.4f} of that")
         assert 0.95 <= billed / quota <= 1.01, tenant
-        assert generated[tenant] <= 1.1 * tokens, tenant
+        # Every long stream is cut, and its server runs on until it sees the close.
+        assert generated[tenant] <= (1.5 if tenant == "long-streams" else 1.1) * tokens, tenant
