@@ -81,7 +81,10 @@ async def test_a_second_outage_grants_no_second_minute_of_a_rate(redis_server, s
     replica = await start_replica(clock=Clock(), **settings(redis_server.url))
     for _ in range(2):
         redis_server.kill()
-        served.append(len(await admitted(replica, caller, 30)))
+        requests = await admitted(replica, caller, 30)
+        served.append(len(requests))
+        for request in requests:
+            request.finish(1)
         redis_server.start()
         await until_up(replica)
         await replica.left(caller)
