@@ -102,7 +102,7 @@ class Gateway:
             services.metrics.refused(
                 services.metrics.tenant_label(caller) if caller else OTHER, refusal.code, refusal.limit
             )
-            logs.refusal_line(refusal, request.method, request.path, caller.tenant if caller else None, None)
+            logs.refusal_line(refusal, request.method, request.path, caller.tenant if caller else None)
         if caller and refusal.standing is None:
             refusal.standing = await services.limiter.standing(caller, "")
         response = web.Response(

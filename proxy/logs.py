@@ -179,7 +179,7 @@ def request_line(record: Record, request_id: str | None, traceparent: str | None
     _requests.put(fields)
 
 
-def refusal_line(refusal: Refusal, method: str, path: str, tenant: str | None, id: str | None) -> None:
+def refusal_line(refusal: Refusal, method: str, path: str, tenant: str | None) -> None:
     """The refusal's message is left out, because it may quote the request."""
     if _requests is None:
         return
@@ -188,7 +188,6 @@ def refusal_line(refusal: Refusal, method: str, path: str, tenant: str | None, i
             "time": _timestamp(time.time_ns() // 1_000_000),
             "level": "info",
             "event": "refused",
-            "id": id,
             "tenant": tenant,
             "method": method[:_LONGEST_VALUE],
             "path": path.partition("?")[0][:_LONGEST_VALUE],
@@ -224,7 +223,7 @@ def _as_text(fields: dict[str, Any]) -> str:
     elif fields["event"] == "request":
         said = _request_as_text(fields)
     else:
-        said = f"{fields['status']} refused {_pairs(fields, 'method', 'path', 'tenant', 'code', 'limit', 'id')}"
+        said = f"{fields['status']} refused {_pairs(fields, 'method', 'path', 'tenant', 'code', 'limit')}"
     return f"{fields['time'][11:]} {fields['level']:<7} {said}\n"
 
 

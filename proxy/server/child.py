@@ -31,13 +31,13 @@ class Child:
 
     async def run(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._leave)
-        helpers = [asyncio.create_task(self._obey()), asyncio.create_task(self._pulse())]
+        duties = [asyncio.create_task(self._obey()), asyncio.create_task(self._pulse())]
         try:
             await finishes_before(self._serve(), self._stopping)
         finally:
             await self._worker.stop(self._hurry)
-            for helper in helpers:
-                helper.cancel()
+            for duty in duties:
+                duty.cancel()
 
     async def _serve(self) -> None:
         self._channel.send(Answer(banner=tuple(await self._worker.start())))
