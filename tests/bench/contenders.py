@@ -116,6 +116,7 @@ def litellm(folder: Path, port: int, upstream: Server) -> Server:
     (folder / "litellm.yaml").write_text(yaml.safe_dump(config))
     command = [PEERS / LITELLM / "bin" / LITELLM, "--host", "127.0.0.1", "--port", port, "--config", "litellm.yaml"]
     local = {f"LITELLM_LOCAL_{name}": "True" for name in LITELLM_LOCAL}
+    local["REPEATED_STREAMING_CHUNK_LIMIT"] = "100000"  # or it ends our streams, whose every token is the same word
     return Server(folder, port, command, "/health/liveliness", HF_HUB_OFFLINE="1", **local)
 
 
