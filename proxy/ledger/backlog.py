@@ -5,6 +5,7 @@ A record stays here until it is committed, so at every moment it is here, in the
 """
 
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -37,6 +38,7 @@ class Backlog:
         self.checkpoints: dict[str, Record] = {}  # at most one for each open request
         self.discarded: deque[str] = deque()
         self.audits: deque[Audit] = deque(maxlen=MAX_AUDITS)
+        self.wanted = threading.Event()  # cleared by a writer that has nothing to do, and set to wake it
 
     def is_empty(self) -> bool:
         return not (self.records or self.checkpoints or self.discarded or self.audits)

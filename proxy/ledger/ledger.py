@@ -58,6 +58,8 @@ class Ledger:
         """Replaces the request's checkpoint. Past the bound it still takes the requests that were already open."""
         self._backlog.checkpoints.pop(record.id, None)
         self._backlog.records.append(record)
+        if not self._backlog.wanted.is_set():
+            self._backlog.wanted.set()
 
     def checkpoint(self, record: Record) -> None:
         """An open request as it would be billed if this process died now."""

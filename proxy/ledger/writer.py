@@ -24,6 +24,7 @@ from proxy.usage import Record
 log = logging.getLogger(__name__)
 
 COMMIT_SECONDS = 0.025
+IDLE_SECONDS = 0.25  # a record ends this wait; checkpoints and audits sit it out
 UPKEEP_SECONDS = 1.0
 RETRY_SECONDS = 0.2
 COMPLAINT_SECONDS = 10.0
@@ -61,6 +62,7 @@ class Writer(threading.Thread):
         """Commit what is left, trying for this long."""
         self._give_up_at = time.monotonic() + seconds
         self._stopping.set()
+        self._backlog.wanted.set()
         self.join(seconds + 2 * _LOCK_WAIT_MS / 1000)
 
     def run(self) -> None:
@@ -70,11 +72,19 @@ class Writer(threading.Thread):
                 self._stopping.wait(RETRY_SECONDS)
             elif not self._backlog.has_full_batch():
                 self._stopping.wait(began + COMMIT_SECONDS - time.monotonic())
+                self._wait_for_work()
         while (self._batch or not self._backlog.is_empty()) and time.monotonic() < self._give_up_at:
             if not self._try_step():
                 time.sleep(RETRY_SECONDS)
         self._db.close()
         self._owner.release()
+
+    def _wait_for_work(self) -> None:
+        backlog = self._backlog
+        if backlog.is_empty():
+            backlog.wanted.clear()
+            if backlog.is_empty() and not self._stopping.is_set():  # again, as either may have changed meanwhile
+                backlog.wanted.wait(min(IDLE_SECONDS, self._upkeep_at - time.monotonic()))
 
     def _try_step(self) -> bool:
         try:
