@@ -35,7 +35,8 @@ class Choice(Struct, gc=False):
 
     def add(self, text: bytes, reasoning: bytes = b"") -> None:
         self.text += text
-        self.reasoning += reasoning
+        if reasoning:
+            self.reasoning += reasoning
         self.chunks += 1
 
     @property
