@@ -40,6 +40,10 @@ class Backlog:
         self.audits: deque[Audit] = deque(maxlen=MAX_AUDITS)
         self.wanted = threading.Event()  # cleared by a writer that has nothing to do, and set to wake it
 
+    def wake_writer(self) -> None:
+        if not self.wanted.is_set():  # setting takes a lock
+            self.wanted.set()
+
     def is_empty(self) -> bool:
         return not (self.records or self.checkpoints or self.discarded or self.audits)
 

@@ -58,8 +58,7 @@ class Ledger:
         """Replaces the request's checkpoint. Past the bound it still takes the requests that were already open."""
         self._backlog.checkpoints.pop(record.id, None)
         self._backlog.records.append(record)
-        if not self._backlog.wanted.is_set():
-            self._backlog.wanted.set()
+        self._backlog.wake_writer()
 
     def checkpoint(self, record: Record) -> None:
         """An open request as it would be billed if this process died now."""
@@ -69,6 +68,7 @@ class Ledger:
         """Withdraw the checkpoint of a request that was never forwarded."""
         self._backlog.checkpoints.pop(record_id, None)
         self._backlog.discarded.append(record_id)
+        self._backlog.wake_writer()
 
     def audit(self, audit: Audit) -> None:
         self._backlog.audits.append(audit)

@@ -24,7 +24,7 @@ from proxy.usage import Record
 log = logging.getLogger(__name__)
 
 COMMIT_SECONDS = 0.025
-IDLE_SECONDS = 0.25  # a record ends this wait; checkpoints and audits sit it out
+IDLE_SECONDS = 0.25  # a request's end cuts this wait short; checkpoints and audits sit it out
 UPKEEP_SECONDS = 1.0
 RETRY_SECONDS = 0.2
 COMPLAINT_SECONDS = 10.0
@@ -62,7 +62,7 @@ class Writer(threading.Thread):
         """Commit what is left, trying for this long."""
         self._give_up_at = time.monotonic() + seconds
         self._stopping.set()
-        self._backlog.wanted.set()
+        self._backlog.wake_writer()
         self.join(seconds + 2 * _LOCK_WAIT_MS / 1000)
 
     def run(self) -> None:

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 from msgspec.structs import replace
 
-from proxy.ledger import Ledger, file
+from proxy.ledger import Ledger, file, writer
 from proxy.ledger import ledger as ledger_module
 from proxy.ledger.rows import MAX_NUMBER
 from proxy.usage import Outcome, Reason, Source
@@ -105,6 +105,19 @@ async def test_a_record_is_committed_without_waiting_for_others(tmp_path):
     async with running(tmp_path) as ledger:
         ledger.write(alone := record())
         await eventually_async(lambda: read(tmp_path) == [alone] and ledger.backlog == 0)
+
+
+async def test_the_end_of_a_request_wakes_a_writer_that_is_asleep(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "IDLE_SECONDS", 3600)
+    monkeypatch.setattr(writer, "UPKEEP_SECONDS", 3600)
+    async with running(tmp_path) as ledger:
+        await asyncio.sleep(0.2)
+        ledger.checkpoint(never_forwarded := open_request())
+        ledger.write(finished := record())
+        await eventually_async(lambda: read(tmp_path) == [finished] and sql(tmp_path, "SELECT id FROM checkpoints"))
+        await asyncio.sleep(0.2)
+        ledger.discard(never_forwarded.id)
+        await eventually_async(lambda: not sql(tmp_path, "SELECT id FROM checkpoints"))
 
 
 async def test_a_record_replaces_its_checkpoint_and_a_discard_removes_it(tmp_path):
