@@ -9,8 +9,6 @@ from proxy.config import Config
 from proxy.relay.headers import allow_browsers
 from proxy.upstreams import Reply
 
-BEHIND_BYTES = 64 * 1024  # where a transport asks its writer to pause
-
 
 class Outlet:
     def __init__(self, request: web.BaseRequest, reply: Reply, headers: CIMultiDict[str], config: Config) -> None:
@@ -20,6 +18,7 @@ class Outlet:
         self.response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
         self._request = request
         self._transport: asyncio.Transport = request.transport
+        _, self._pauses_at = self._transport.get_write_buffer_limits()
         self._chunked = request.version >= HttpVersion11
 
     async def open(self) -> None:
@@ -31,7 +30,7 @@ class Outlet:
             if self._transport.is_closing():
                 raise ConnectionResetError("the client has left")
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        return self._transport.get_write_buffer_size() > BEHIND_BYTES
+        return self._transport.get_write_buffer_size() > self._pauses_at
 
     async def catch_up(self) -> None:
         """The listener drops a client that takes nothing for too long, which ends this wait."""

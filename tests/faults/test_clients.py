@@ -1,13 +1,18 @@
 """Clients that read slowly or never, stall, or leave before they have asked."""
 
 import itertools
+import json
 import socket
+import ssl
 import time
+from contextlib import closing
+from http.client import HTTPSConnection
 
 import pytest
+import trustme
 
 from tests.support import eventually
-from tests.support.rig import CHAT, read_events
+from tests.support.rig import CHAT, STORY, read_events, rigged
 from tests.support.script import DONE, chunk, trailer
 
 MIB = 1 << 20
@@ -52,6 +57,25 @@ def test_a_slow_reader_gets_every_byte_in_order(rig):
         assert response.read() == chunk(finish="stop") + DONE
 
     assert rig.billed(response) == (35, 9000)
+
+
+def test_over_tls_too_a_reader_holds_up_its_upstream_and_then_gets_every_byte(tmp_path):
+    authority, trust, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "site.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.configure_trust(trust)
+    ending = chunk(finish="stop")
+
+    with (
+        rigged(tmp_path, {"tls": {"cert_file": pem, "key_file": pem}}) as rig,
+        closing(HTTPSConnection("127.0.0.1", rig.port, timeout=60, context=trust)) as connection,
+    ):
+        flood = rig.script.plays(*[PADDED] * 6000, ending, trailer(35, 6001), DONE)
+        connection.request("POST", CHAT, json.dumps({**STORY, "stream": True}))
+        response = connection.getresponse()
+        assert stalled(flood) < 64 * MIB  # of 96 MB
+        assert all(response.read(len(PADDED)) == PADDED for _ in range(6000))
+        assert response.read() == ending + DONE
+        assert rig.billed(response) == (35, 6001)
 
 
 def test_stalls_in_headers_and_in_the_body_are_ended(rig):
