@@ -24,7 +24,7 @@ class StreamRelay:
         self._account = account
         self._gate = account.follow(stream)
         self._pump = Pump(reply.response, idle_seconds)
-        self._input_ended = self._output_began = False
+        self._input_ended = False
         self._release_at: float | None = None
 
     async def run(self) -> None:
@@ -83,7 +83,7 @@ class StreamRelay:
     def _step(self, data: bytes) -> bool:
         stream = self._stream
         behind = self._outlet.send(stream.feed(data))
-        if not self._output_began:
+        if self._account.ttft_ms is None:
             self._note_first_token()
         return behind or stream.ended or stream.holding or stream.waiting != b""
 
@@ -92,8 +92,7 @@ class StreamRelay:
         self._note_first_token()
 
     def _note_first_token(self) -> None:
-        if self._stream.size and not self._output_began:
-            self._output_began = True
+        if self._account.ttft_ms is None and self._stream.size:
             self._account.ttft_ms = self._account.ticket.elapsed_ms()
 
     async def _break_off(self, message: str) -> None:
