@@ -38,7 +38,7 @@ class Backlog:
         self.checkpoints: dict[str, Record] = {}  # at most one for each open request
         self.discarded: deque[str] = deque()
         self.audits: deque[Audit] = deque(maxlen=MAX_AUDITS)
-        self.wanted = threading.Event()  # cleared by a writer that has nothing to do, and set to wake it
+        self.wanted = threading.Event()  # cleared by the writer before it looks for work, and set to wake it
 
     def wake_writer(self) -> None:
         if not self.wanted.is_set():  # setting takes a lock

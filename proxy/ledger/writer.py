@@ -80,11 +80,9 @@ class Writer(threading.Thread):
         self._owner.release()
 
     def _wait_for_work(self) -> None:
-        backlog = self._backlog
-        if backlog.is_empty():
-            backlog.wanted.clear()
-            if backlog.is_empty() and not self._stopping.is_set():  # again, as either may have changed meanwhile
-                backlog.wanted.wait(min(IDLE_SECONDS, self._upkeep_at - time.monotonic()))
+        self._backlog.wanted.clear()  # before looking, so that whatever the look misses sets it again
+        if self._backlog.is_empty() and not self._stopping.is_set():
+            self._backlog.wanted.wait(min(IDLE_SECONDS, self._upkeep_at - time.monotonic()))
 
     def _try_step(self) -> bool:
         try:
