@@ -3,15 +3,14 @@
 import itertools
 import json
 import socket
-import ssl
 import time
 from contextlib import closing
 from http.client import HTTPSConnection
 
 import pytest
-import trustme
 
 from tests.support import eventually
+from tests.support.certificates import issue_certificate
 from tests.support.rig import CHAT, STORY, read_events, rigged
 from tests.support.script import DONE, chunk, trailer
 
@@ -60,9 +59,7 @@ def test_a_slow_reader_gets_every_byte_in_order(rig):
 
 
 def test_over_tls_too_a_reader_holds_up_its_upstream_and_then_gets_every_byte(tmp_path):
-    authority, trust, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "site.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    authority.configure_trust(trust)
+    trust = issue_certificate(pem := tmp_path / "site.pem")
     ending = chunk(finish="stop")
 
     with (

@@ -4,16 +4,15 @@ import asyncio
 import json
 import signal
 import socket
-import ssl
 import sys
 from collections import Counter
 
 import aiohttp
 import pytest
-import trustme
 
 from tests.server.paced import PROMPT_TOKENS, ask, open_stream, said, tokens_of
 from tests.support import Proxy, eventually, eventually_async, fetch, run_tallygate
+from tests.support.certificates import issue_certificate
 from tests.support.process import Process
 from tests.support.proxy import TALLYGATE, environment
 
@@ -136,9 +135,7 @@ async def test_the_deadline_or_a_second_ctrl_c_ends_streams_and_bills_them(paced
 
 async def test_a_renewed_certificate_is_served_without_a_signal(paced, start_proxy, tmp_path):
     def issue():
-        authority, trust = trustme.CA(), ssl.create_default_context()
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "site.pem")
-        authority.configure_trust(trust)
+        trust = issue_certificate(tmp_path / "site.pem")
         return aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust))
 
     async def works(client):
