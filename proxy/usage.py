@@ -24,6 +24,7 @@ class Outcome(StrEnum):
     UPSTREAM_ERROR = "upstream_error"
     QUOTA_CUT = "quota_cut"
     INTERRUPTED = "interrupted"
+    PROXY_ERROR = "proxy_error"
 
 
 class Reason(StrEnum):
@@ -34,6 +35,7 @@ class Reason(StrEnum):
     TOO_LOW = "too_low"
     TOO_HIGH = "too_high"
     CUT_SHORT = "cut_short"
+    UNSEEN = "unseen"  # no output reached the proxy, so it was estimated from the time that the server worked
 
 
 class Usage(Struct, frozen=True, gc=False):
