@@ -7,14 +7,14 @@ tally    one process's running total of what it has billed to a tenant. Every le
          store keeps the largest figure it has heard for each, so a total can be sent again, or rebuilt from the
          ledger, without being lost or doubled
 store    the state of the meters: memory.py is the specification, and lua/ does the same in Redis
-keeper   takes a claim to the right store: this process's, or Redis with this process's share as the fallback
+backend  takes a claim to the right store: this process's, or Redis with this process's share as the fallback
 """
 
 from proxy.limits.claims import Ask, Estimated
 from proxy.limits.hold import Hold
 from proxy.limits.limiter import Limiter
-from proxy.limits.link import RedisAway, RedisLink
 from proxy.limits.model import Kind, Measure
+from proxy.limits.redis_link import RedisAway, RedisLink
 from proxy.limits.restore import SpendingSource
 from proxy.limits.standing import Gauge
 

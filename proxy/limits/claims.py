@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.caller import Caller
-from proxy.limits.model import Answer, Claim, Flow, Shape, Step
+from proxy.limits.model import Claim, Decision, RateUse, ResponseMode, Step
 from proxy.limits.rules import STREAM_SLICE, rooms
 from proxy.limits.terms import Terms
 from proxy.usage import Tariff, Usage
@@ -41,17 +41,17 @@ def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim
     likely, at_most = ask.prompt_likely if counted is None else int(counted), ask.prompt_at_most
     cap = _client_cap(ask)
     whole = min(_longest_answer(ask, cap) * ask.choices, MAX_TOKENS)
-    flow = Flow(1, min(likely, MAX_TOKENS), min(whole, rate_slice(terms)))
+    rate_use = RateUse(1, min(likely, MAX_TOKENS), min(whole, rate_slice(terms)))
     if not terms.quotas:
-        return Claim(Step.ADMIT, flow)
+        return Claim(Step.ADMIT, rate_use)
     least = min(ask.choices, whole)
     if ask.stream:
         # A stream is measured by its bytes until a quota is tight, so a short one needs more than its cap.
-        shape, most = Shape.STREAM, max(least, min(whole if exact else 8 * whole, STREAM_SLICE))
+        mode, most = ResponseMode.STREAM, max(least, min(whole if exact else 8 * whole, STREAM_SLICE))
     else:
-        shape, most = Shape.UNCAPPED if cap is None else Shape.CAPPED, whole
+        mode, most = ResponseMode.UNCAPPED if cap is None else ResponseMode.CAPPED, whole
     price = 0 if ask.audio_ms and ask.tariff.audio_ms is not None else ask.tariff.output
-    claim = Claim(Step.ADMIT, flow, shape, exact, at_most, prompt_cost(ask, at_most), price, least, most)
+    claim = Claim(Step.ADMIT, rate_use, mode, exact, at_most, prompt_cost(ask, at_most), price, least, most)
     return claim if counted is None else with_prompt(claim, ask, counted)
 
 
@@ -74,7 +74,7 @@ def rate_slice(terms: Terms) -> int:
     return max(1, min(RATE_SLICE, terms.output_rate.limit // 16)) if terms.output_rate else 0
 
 
-def cap_for(ask: Ask, claim: Claim, answer: Answer) -> int | None:
+def cap_for(ask: Ask, claim: Claim, decision: Decision) -> int | None:
     """The cap to write into the request, for each choice; None to leave it alone."""
     if not claim.most or not (ask.stream or claim.exact):
         return None
@@ -83,9 +83,9 @@ def cap_for(ask: Ask, claim: Claim, answer: Answer) -> int | None:
     if ask.stream:
         if not bounds:
             return None
-        affordable = rooms(claim, answer.meters, answer.readings)[0] // ask.choices
+        affordable = rooms(claim, decision.meters, decision.readings)[0] // ask.choices
         return max(1, affordable) if affordable < min(bounds) else None
-    granted = max(1, answer.output // ask.choices)
+    granted = max(1, decision.output // ask.choices)
     return granted if granted == cap else min([granted, *bounds])
 
 

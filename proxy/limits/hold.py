@@ -4,12 +4,12 @@ import asyncio
 
 from msgspec.structs import replace
 
-from proxy.limits.books import Booking, Books
+from proxy.limits.backend import Backend
 from proxy.limits.claims import MAX_TOKENS, Ask, rate_slice, with_prompt
-from proxy.limits.keeper import Keeper
-from proxy.limits.model import Charge, Claim, Flow, Step, Verdict
+from proxy.limits.model import Charge, Claim, RateUse, Step, Verdict
 from proxy.limits.restore import Restorer
 from proxy.limits.rules import STREAM_SLICE
+from proxy.limits.tenant_state import Reservation, TenantStates
 from proxy.refusal import Refusal, Standing
 from proxy.usage import UNLIMITED, Record
 
@@ -27,8 +27,8 @@ class Hold:
     tight = False  # a quota is nearly spent: count with the tokenizer, not by bound
     tally = ""  # for the request's records, checkpoints included
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, states: TenantStates) -> None:
+        self._states = states
 
     async def extend(self, needed: int, doubt: int = 0) -> bool:
         """Try to raise the allowance to `needed`: an upper bound while `tight` is unset, and then the exact count.
@@ -42,29 +42,31 @@ class Hold:
 
     def settle(self, record: Record) -> None:
         """Charge what was billed, even beyond what was held. The ledger must get the record in this loop turn."""
-        book = self._books.get(record.tenant)
-        if book and book.tally:  # a quota was added while this request was open
-            book.restored = False
+        state = self._states.get(record.tenant)
+        if state and state.tally:  # a quota was added while this request was open
+            state.restored = False
 
     def cancel(self) -> None:
         """Nothing was forwarded: give everything back."""
 
 
-class BookedHold(Hold):
-    def __init__(self, ask: Ask, books: Books, booking: Booking, keeper: Keeper, restorer: Restorer) -> None:
-        super().__init__(books)
+class ReservedHold(Hold):
+    def __init__(
+        self, ask: Ask, states: TenantStates, reservation: Reservation, backend: Backend, restorer: Restorer
+    ) -> None:
+        super().__init__(states)
         self._ask = ask
-        self._booking = booking
-        self._keeper = keeper
+        self._reservation = reservation
+        self._backend = backend
         self._restorer = restorer
-        self._tally = booking.book.tally
+        self._tally = reservation.state.tally
         self._open = True
         self._pauses = iter(_PAUSES)
         self.tally = self._tally.name if self._tally else ""
-        booking.book.bookings.add(booking)
+        reservation.state.reservations.add(reservation)
 
     def granted(self, claim: Claim, output: int) -> None:
-        self._booking.kept = replace(claim, step=Step.KEEP, least=output, most=output)
+        self._reservation.renewal = replace(claim, step=Step.RENEW, least=output, most=output)
 
     async def extend(self, needed: int, doubt: int = 0) -> bool:
         if needed <= self.allowance:
@@ -79,57 +81,59 @@ class BookedHold(Hold):
         return verdict is Verdict.GRANTED
 
     def progress(self, output_tokens: int) -> None:
-        booking, kept = self._booking, self._booking.kept
-        if kept and booking.terms.output_rate and output_tokens > kept.flow.output:
-            ahead = min(output_tokens + rate_slice(booking.terms), MAX_TOKENS)
-            booking.kept = replace(kept, flow=replace(kept.flow, output=ahead))
-            self._keeper.keep(booking)
+        reservation, renewal = self._reservation, self._reservation.renewal
+        if renewal and reservation.terms.output_rate and output_tokens > renewal.rate_use.output:
+            ahead = min(output_tokens + rate_slice(reservation.terms), MAX_TOKENS)
+            reservation.renewal = replace(renewal, rate_use=replace(renewal.rate_use, output=ahead))
+            self._backend.renew(reservation)
 
     def settle(self, record: Record) -> None:
         if not self._open:
             return
-        terms, subtotals = self._booking.terms, None
+        terms, subtotals = self._reservation.terms, None
         if self._tally is None:
             super().settle(record)
         elif record.prompt_tokens or record.completion_tokens or record.cost_picos:
             subtotals = (self._tally.add(terms.day, record), self._tally.add(terms.month, record))
-            self._booking.book.note_spending(terms, record)
-        flow = Flow(1, min(record.prompt_tokens, MAX_TOKENS), min(record.completion_tokens, MAX_TOKENS))
-        self._close(Charge(flow, subtotals))
+            self._reservation.state.note_spending(terms, record)
+        rate_use = RateUse(1, min(record.prompt_tokens, MAX_TOKENS), min(record.completion_tokens, MAX_TOKENS))
+        self._close(Charge(rate_use, subtotals))
 
     def cancel(self) -> None:
-        booking = self._booking
+        reservation = self._reservation
         if self._open:
-            self._close(Charge() if booking.kept or booking.unanswered else None)
+            self._close(Charge() if reservation.renewal or reservation.unanswered else None)
 
     def _close(self, charge: Charge | None) -> None:
-        booking = self._booking
-        self._open, booking.kept = False, None
-        booking.book.bookings.discard(booking)
-        self._keeper.settle(booking, charge)
+        reservation = self._reservation
+        self._open, reservation.renewal = False, None
+        reservation.state.reservations.discard(reservation)
+        self._backend.settle(reservation, charge)
 
     async def _count_prompt(self) -> None:
         """The prompt's upper bound would otherwise cut the stream early."""
-        booking = self._booking
-        if booking.kept and not booking.kept.exact:
+        reservation = self._reservation
+        if reservation.renewal and not reservation.renewal.exact:
             tokens = await self._ask.count_prompt()
-            booking.kept = booking.kept and with_prompt(replace(booking.kept, exact=True), self._ask, tokens)
+            reservation.renewal = reservation.renewal and with_prompt(
+                replace(reservation.renewal, exact=True), self._ask, tokens
+            )
 
     async def _claim_more(self, needed: int, doubt: int) -> Verdict:
-        booking = self._booking
-        if booking.kept is None:
+        reservation = self._reservation
+        if reservation.renewal is None:
             return Verdict.SPENT
-        booking.waited = 0
+        reservation.waited = 0
         most = needed + max(STREAM_SLICE, needed // 4)
-        claim = replace(booking.kept, step=Step.EXTEND, exact=self.tight, least=needed, most=most)
+        claim = replace(reservation.renewal, step=Step.EXTEND, exact=self.tight, least=needed, most=most)
         if doubt:
             doubt_cost = claim.doubt_cost + doubt * claim.output_price
             claim = replace(claim, doubt_tokens=claim.doubt_tokens + doubt, doubt_cost=doubt_cost)
         try:
-            answer = await self._restorer.claim(booking, claim)
+            decision = await self._restorer.claim(reservation, claim)
         except Refusal:  # the restorer has logged why
             return Verdict.HELD if self.tight else Verdict.RECOUNT
-        if answer.verdict is Verdict.GRANTED and booking.kept:
-            self.granted(booking.kept, answer.output)
-            self.allowance = max(self.allowance, answer.output)
-        return answer.verdict
+        if decision.verdict is Verdict.GRANTED and reservation.renewal:
+            self.granted(reservation.renewal, decision.output)
+            self.allowance = max(self.allowance, decision.output)
+        return decision.verdict

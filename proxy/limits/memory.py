@@ -19,11 +19,11 @@ from proxy.limits.model import (
     RATE,
     SLOTS,
     TENANT_SCOPE,
-    Answer,
     Charge,
     Claim,
-    Flow,
+    Decision,
     Meter,
+    RateUse,
     Reading,
     Step,
     Subtotal,
@@ -35,7 +35,7 @@ from proxy.limits.terms import Terms
 
 _SETTLED_REMEMBERED = 10_000
 _PERIOD_KEPT_MS = 2 * 86_400_000  # after its end, for requests that began in it
-_NO_FLOW = Flow()
+_NO_USE = RateUse()
 
 
 class _Lease(Struct, frozen=True, gc=False):
@@ -66,9 +66,9 @@ class _Spent:
 
 
 @dataclass(slots=True)
-class _Account:
+class _TenantMeters:
     rates: dict[str, tuple[int, int]] = field(default_factory=dict)  # by meter: (used, as of when)
-    flows: dict[str, Flow] = field(default_factory=dict)  # by open request
+    rate_uses: dict[str, RateUse] = field(default_factory=dict)  # by open request
     leases: OrderedDict[str, _Lease] = field(default_factory=OrderedDict)  # by open request, soonest to expire first
     held: dict[str, int] = field(default_factory=dict)  # by meter: the sum of the leases' holdings
     periods: dict[Period, _Spent] = field(default_factory=dict)
@@ -89,8 +89,8 @@ class _Account:
             used = (spent.cost if meter.measure is COST else spent.tokens)[meter.scope]
         return Reading(used, self.held.get(meter.key, 0) - own.holdings.get(meter.key, 0))
 
-    def take(self, rates: Iterable[Meter], before: Flow, after: Flow, now: int) -> None:
-        change = Flow(after.requests - before.requests, after.input - before.input, after.output - before.output)
+    def take(self, rates: Iterable[Meter], before: RateUse, after: RateUse, now: int) -> None:
+        change = RateUse(after.requests - before.requests, after.input - before.input, after.output - before.output)
         for rate in rates:
             if more := change.of(rate.measure):
                 used = self._unrefilled(rate, now) + more * MINUTE_MS
@@ -125,30 +125,30 @@ class MemoryStore:
     def __init__(self, lease_ms: int, clock: Callable[[], int]) -> None:
         self._lease_ms = lease_ms
         self._clock = clock
-        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._accounts: defaultdict[str, _TenantMeters] = defaultdict(_TenantMeters)
         self._settled: OrderedDict[str, None] = OrderedDict()
 
-    def claim(self, terms: Terms, request: str, claim: Claim) -> Answer:
+    def claim(self, terms: Terms, request: str, claim: Claim) -> Decision:
         account, meters, now = self._accounts[terms.tenant], terms.meters, self._clock()
         account.expire(now)
         own = account.leases.get(request, _NO_LEASE)
         readings = [account.read(meter, own, now) for meter in meters]
-        if claim.step is not Step.KEEP and not self._restored(account, terms):
-            return Answer(Verdict.UNRESTORED, 0, meters, readings)
+        if claim.step is not Step.RENEW and not self._restored(account, terms):
+            return Decision(Verdict.UNRESTORED, 0, meters, readings)
         if claim.step is Step.PEEK or request in self._settled:
-            return Answer(Verdict.GRANTED, 0, meters, readings)
+            return Decision(Verdict.GRANTED, 0, meters, readings)
 
-        if claim.step is Step.KEEP or (claim.step is Step.ADMIT and request in account.flows):
+        if claim.step is Step.RENEW or (claim.step is Step.ADMIT and request in account.rate_uses):
             verdict, output = Verdict.GRANTED, claim.least
         else:
             verdict, output = decide(claim, meters, readings, len(account.leases) - (own is not _NO_LEASE))
         if verdict is Verdict.GRANTED:
             output = max(output, own.output)
-            before = account.flows.get(request, _NO_FLOW)
-            after = account.flows[request] = claim.flow if claim.flow.output >= before.output else before
+            before = account.rate_uses.get(request, _NO_USE)
+            after = account.rate_uses[request] = claim.rate_use if claim.rate_use.output >= before.output else before
             account.take(terms.rates, before, after, now)
             account.hold(request, _Lease(now + self._lease_ms, output, _holdings(meters, claim, output)))
-        return Answer(verdict, output, meters, readings)
+        return Decision(verdict, output, meters, readings)
 
     def settle(self, terms: Terms, request: str, charge: Charge) -> None:
         account = self._accounts[terms.tenant]
@@ -161,7 +161,7 @@ class MemoryStore:
         if len(self._settled) > _SETTLED_REMEMBERED:
             self._settled.popitem(last=False)
         account.release(request)
-        account.take(terms.rates, account.flows.pop(request, _NO_FLOW), charge.flow, self._clock())
+        account.take(terms.rates, account.rate_uses.pop(request, _NO_USE), charge.rate_use, self._clock())
 
     def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> bool:
         """Whether this was the first that the store heard from a ledger about the period."""
@@ -175,10 +175,10 @@ class MemoryStore:
         self._accounts.pop(tenant, None)
 
     def forget_all_but_rates(self, tenant: str) -> None:
-        self._accounts[tenant] = _Account(rates=self._accounts[tenant].rates)
+        self._accounts[tenant] = _TenantMeters(rates=self._accounts[tenant].rates)
 
     @staticmethod
-    def _restored(account: _Account, terms: Terms) -> bool:
+    def _restored(account: _TenantMeters, terms: Terms) -> bool:
         return all(account.spent(period).restored for period in terms.periods)
 
 

@@ -50,16 +50,16 @@ class Step(IntEnum):
     PEEK = 0  # take nothing
     ADMIT = 1  # check every meter
     EXTEND = 2  # check the quotas
-    KEEP = 3  # check nothing: renew the lease, or put back a hold that the store has lost
+    RENEW = 3  # check nothing: renew the lease, or put back a hold that the store has lost
 
 
-class Shape(IntEnum):
+class ResponseMode(IntEnum):
     STREAM = 0  # can come back for more
     CAPPED = 1  # a non-stream with the client's own cap
     UNCAPPED = 2
 
 
-class Flow(Struct, frozen=True, gc=False, array_like=True):
+class RateUse(Struct, frozen=True, gc=False, array_like=True):
     """What a request takes from the rates."""
 
     requests: int = 0
@@ -78,8 +78,8 @@ class Claim(Struct, frozen=True, gc=False, array_like=True):
     """The store grants between `least` and `most` output tokens, and holds them and the prompt against each quota."""
 
     step: Step
-    flow: Flow = Flow()
-    shape: Shape = Shape.STREAM
+    rate_use: RateUse = RateUse()
+    mode: ResponseMode = ResponseMode.STREAM
     exact: bool = False  # the figures are the best counts to be had, not bounds from sizes
     prompt_tokens: int = 0
     prompt_cost: int = 0
@@ -118,7 +118,7 @@ class Reading(Struct, frozen=True, gc=False):
     held: int = 0
 
 
-class Answer(Struct, frozen=True, gc=False):
+class Decision(Struct, frozen=True, gc=False):
     """The readings, one for each meter, are from just before the claim took anything."""
 
     verdict: Verdict
@@ -140,7 +140,7 @@ class Subtotal(Struct, frozen=True, gc=False):
 class Charge(Struct, frozen=True, gc=False):
     """How a request ended. The empty charge gives everything back."""
 
-    flow: Flow = Flow()
+    rate_use: RateUse = RateUse()
     subtotals: tuple[Subtotal, Subtotal] | None = None  # for its day and its month, itself included
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 from msgspec.json import encode
 
-from proxy.limits.link import Command, RedisLink
-from proxy.limits.model import Answer, Charge, Claim, Reading, Subtotal, Verdict, escaped
+from proxy.limits.model import Charge, Claim, Decision, Reading, Subtotal, Verdict, escaped
 from proxy.limits.periods import Period
+from proxy.limits.redis_link import Command, RedisLink
 from proxy.limits.terms import Terms
 
 _VERDICTS = list(Verdict)
@@ -19,13 +19,13 @@ class RedisStore:
         self._prefix = link.prefix
         self._lease_ms = round(link.settings.lease * 1000)
         self._clock: Callable[[], int | None] = clock or (lambda: None)
-        self._script = link.script("wide", "account", "rules", "claim", "settle", "restore", "dispatch")
+        self._script = link.script("bigint", "meters", "rules", "claim", "settle", "restore", "dispatch")
 
     def claim(self, terms: Terms, request: str, claim: Claim) -> Command:
         return self._about(terms, request, b"claim", encode((request, self._clock(), claim, self._lease_ms)))
 
     def settle(self, terms: Terms, request: str, charge: Charge) -> Command:
-        details = (request, self._clock(), charge.flow, _worded(charge.subtotals or ()))
+        details = (request, self._clock(), charge.rate_use, _worded(charge.subtotals or ()))
         return self._about(terms, request, b"settle", encode(details))
 
     def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> Command:
@@ -34,9 +34,9 @@ class RedisStore:
         return ("EVALSHA", self._script, b"1", key, b"restore", length, encode(_worded(subtotals)))
 
     @staticmethod
-    def answer(terms: Terms, reply: bytes) -> Answer:
+    def decision(terms: Terms, reply: bytes) -> Decision:
         verdict, output, *numbers = map(int, reply.split())
-        return Answer(_VERDICTS[verdict], output, terms.meters, list(map(Reading, numbers[::2], numbers[1::2])))
+        return Decision(_VERDICTS[verdict], output, terms.meters, list(map(Reading, numbers[::2], numbers[1::2])))
 
     def _about(self, terms: Terms, request: str, operation: bytes, details: bytes) -> Command:
         state, leases, requests, day, month, meters = terms.encoded or self._encode(terms)

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from urllib.parse import unquote
 
-from proxy.limits.model import TENANT_SCOPE, Answer, Claim, Kind, Measure, Meter, Reading, Verdict
+from proxy.limits.model import TENANT_SCOPE, Claim, Decision, Kind, Measure, Meter, Reading, Verdict
 from proxy.limits.rules import is_spent, room, shortfall
 from proxy.limits.standing import SLOT_RETRY_MS, ceiling
 from proxy.refusal import Refusal
@@ -13,13 +13,13 @@ _HELD_RETRY_MS = 1000
 _UNAVAILABLE_RETRY_MS = 1000
 
 
-def refusal_of(claim: Claim, answer: Answer) -> Refusal:
-    pairs = list(zip(answer.meters, answer.readings, strict=True))
-    if answer.verdict is Verdict.BUSY:
+def refusal_of(claim: Claim, decision: Decision) -> Refusal:
+    pairs = list(zip(decision.meters, decision.readings, strict=True))
+    if decision.verdict is Verdict.BUSY:
         waits = [(_wait_ms(claim, meter, reading), meter) for meter, reading in pairs if meter.kind is not Kind.QUOTA]
         return _busy(*max(waits, key=lambda wait: wait[0]))
     quotas = [(meter, reading) for meter, reading in pairs if meter.kind is Kind.QUOTA]
-    if answer.verdict is Verdict.SPENT:
+    if decision.verdict is Verdict.SPENT:
         spent = [pair for pair in quotas if is_spent(claim, *pair)] or quotas
         return _spent(*max(spent, key=lambda pair: _end_ms(pair[0])))
     return _held(min(quotas, key=lambda pair: room(claim, pair[0], pair[0].limit - pair[1].used - pair[1].held))[0])

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterable
 from typing import Protocol
 
-from proxy.limits.books import Book, Booking
-from proxy.limits.keeper import Keeper
-from proxy.limits.model import Answer, Claim, Subtotal, Verdict, key_scope, model_scope
+from proxy.limits.backend import Backend
+from proxy.limits.model import Claim, Decision, Subtotal, Verdict, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.refusals import unavailable
+from proxy.limits.tenant_state import Reservation, TenantState
 from proxy.usage import Spending
 
 log = logging.getLogger(__name__)
@@ -23,20 +23,20 @@ class SpendingSource(Protocol):
 
 
 class Restorer:
-    def __init__(self, ledger: SpendingSource, keeper: Keeper) -> None:
+    def __init__(self, ledger: SpendingSource, backend: Backend) -> None:
         self._ledger = ledger
-        self._keeper = keeper
+        self._backend = backend
 
-    async def claim(self, booking: Booking, claim: Claim) -> Answer:
-        """The keeper's answer, from a store that knows what is spent. Raises Refusal (503) if there is none."""
-        book, terms = booking.book, booking.terms
-        if terms.quotas and (book.restoring or not book.restored):
-            await self._restore_once(book, (terms.day, terms.month))
+    async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
+        """The backend's answer, from a store that knows what is spent. Raises Refusal (503) if there is none."""
+        state, terms = reservation.state, reservation.terms
+        if terms.quotas and (state.restoring or not state.restored):
+            await self._restore_once(state, (terms.day, terms.month))
         for _ in range(_ATTEMPTS):
-            answer = await self._keeper.claim(booking, claim)
-            if answer.verdict is not Verdict.UNRESTORED:
-                return answer
-            if not await self._restore_once(book, (terms.day, terms.month)):
+            decision = await self._backend.claim(reservation, claim)
+            if decision.verdict is not Verdict.UNRESTORED:
+                return decision
+            if not await self._restore_once(state, (terms.day, terms.month)):
                 break
         raise unavailable("the ledger cannot be read")
 
@@ -48,23 +48,23 @@ class Restorer:
             log.exception("Could not read from the ledger what tenant %r has spent", tenant)
             return False
         for period, spendings in found:
-            self._keeper.restore(tenant, period, [_subtotal(spending) for spending in spendings])
+            self._backend.restore(tenant, period, [_subtotal(spending) for spending in spendings])
         return True
 
-    async def _restore_once(self, book: Book, periods: Iterable[Period]) -> bool:
+    async def _restore_once(self, state: TenantState, periods: Iterable[Period]) -> bool:
         """Requests that come together share one reading of the ledger."""
-        if book.restoring is None:
-            book.restored = True  # before reading, so that a record written meanwhile can unset it
-            book.restoring = asyncio.create_task(self._restore_book(book, periods))
-        return await asyncio.shield(book.restoring)
+        if state.restoring is None:
+            state.restored = True  # before reading, so that a record written meanwhile can unset it
+            state.restoring = asyncio.create_task(self._restore_state(state, periods))
+        return await asyncio.shield(state.restoring)
 
-    async def _restore_book(self, book: Book, periods: Iterable[Period]) -> bool:
+    async def _restore_state(self, state: TenantState, periods: Iterable[Period]) -> bool:
         try:
-            succeeded = await self.restore(book.tenant, periods)
-            book.restored = book.restored and succeeded
+            succeeded = await self.restore(state.tenant, periods)
+            state.restored = state.restored and succeeded
             return succeeded
         finally:
-            book.restoring = None
+            state.restoring = None
 
 
 def _subtotal(spending: Spending) -> Subtotal:

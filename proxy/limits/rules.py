@@ -6,7 +6,7 @@ gets a part of what is free that shrinks as more requests are open, so that no h
 
 from collections.abc import Sequence
 
-from proxy.limits.model import MINUTE_MS, QUOTA, SLOTS, Claim, Meter, Reading, Shape, Step, Verdict
+from proxy.limits.model import MINUTE_MS, QUOTA, SLOTS, Claim, Meter, Reading, ResponseMode, Step, Verdict
 from proxy.usage import UNLIMITED
 
 # A non-stream is asked to come back later, rather than be capped below this by other requests' holds.
@@ -19,7 +19,7 @@ STREAM_SLICE = 1024  # output tokens that a stream holds at a time, far from a q
 def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], others: int) -> tuple[Verdict, int]:
     """The verdict and the output tokens granted, while the tenant has `others` other requests open."""
     spread = 32 + 4 * others
-    margin = (spread, 2, 8 + others // 2)[claim.shape]  # a stream, capped, uncapped
+    margin = (spread, 2, 8 + others // 2)[claim.mode]  # a stream, capped, uncapped
     busy, roomy = False, True
     for meter, reading in zip(meters, readings, strict=True):
         if meter.kind is not QUOTA:
@@ -48,7 +48,7 @@ def shortfall(claim: Claim, meter: Meter, reading: Reading) -> int:
     """How far a rate or the slots are from admitting the claim, in the reading's units."""
     if meter.kind is SLOTS:
         return reading.held + 1 - meter.limit
-    wanted = min(claim.flow.of(meter.measure), meter.limit)
+    wanted = min(claim.rate_use.of(meter.measure), meter.limit)
     return reading.used - (meter.limit - wanted) * MINUTE_MS if wanted else 0
 
 
@@ -78,10 +78,10 @@ def rooms(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading]) ->
 
 def _portion(claim: Claim, unspent: int, free: int, others: int, spread: int) -> tuple[int, int]:
     """The least that is worth granting, and this claim's fair part of what is free."""
-    if claim.shape is Shape.STREAM:
+    if claim.mode is ResponseMode.STREAM:
         decent = min(DECENT_SLICE, claim.most, unspent) if claim.step is Step.ADMIT else 0
         return max(claim.least, decent), claim.least + (free - claim.least) // spread
-    if claim.shape is Shape.CAPPED and claim.most <= unspent:
+    if claim.mode is ResponseMode.CAPPED and claim.most <= unspent:
         return claim.most, claim.most
     return max(claim.least, min(DECENT_ANSWER, claim.most, unspent)), free // (4 + 4 * others)
 

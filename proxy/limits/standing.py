@@ -9,9 +9,9 @@ from proxy.limits.model import (
     OUTPUT,
     REQUESTS,
     SLOTS,
-    Answer,
-    Flow,
+    Decision,
     Meter,
+    RateUse,
     Reading,
 )
 from proxy.refusal import Headroom, Standing
@@ -29,15 +29,15 @@ class Gauge(Struct, frozen=True, gc=False):
     reset_ms: int  # until it is full again
 
 
-def gauges(answer: Answer, taken: Flow, tariff: Tariff, now_ms: int) -> list[Gauge]:
+def gauges(decision: Decision, taken: RateUse, tariff: Tariff, now_ms: int) -> list[Gauge]:
     """The state of each limit, once the request that was answered has taken what it is likely to use."""
     return [
         _gauge(meter, reading, taken, tariff, now_ms)
-        for meter, reading in zip(answer.meters, answer.readings, strict=True)
+        for meter, reading in zip(decision.meters, decision.readings, strict=True)
     ]
 
 
-def _gauge(meter: Meter, reading: Reading, taken: Flow, tariff: Tariff, now_ms: int) -> Gauge:
+def _gauge(meter: Meter, reading: Reading, taken: RateUse, tariff: Tariff, now_ms: int) -> Gauge:
     if meter.period:
         priced = meter.measure is COST
         likely = taken.input * tariff.input + taken.output * tariff.output if priced else taken.input + taken.output
@@ -49,10 +49,10 @@ def _gauge(meter: Meter, reading: Reading, taken: Flow, tariff: Tariff, now_ms: 
     return Gauge(meter, max(0, meter.limit - ceiling(used, MINUTE_MS)), 0, ceiling(used, meter.limit or 1))
 
 
-def standing_of(states: list[Gauge], tariff: Tariff) -> Standing:
+def standing_of(readout: list[Gauge], tariff: Tariff) -> Standing:
     """For each quantity, the limit with the least left."""
     requests = tokens = input_tokens = output_tokens = slots = None
-    for gauge in states:
+    for gauge in readout:
         meter = gauge.meter
         # A cost quota is told as the tokens that it buys at the model's higher price.
         unit = max(tariff.input, tariff.output) if meter.measure is COST else 1

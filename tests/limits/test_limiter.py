@@ -9,7 +9,7 @@ import pytest
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits import Estimated, books, reports
+from proxy.limits import Estimated, headroom_reporter, tenant_state
 from proxy.limits import hold as holds
 from proxy.limits.periods import Calendar
 from proxy.refusal import Headroom, Refusal
@@ -314,16 +314,16 @@ async def test_spent_quota_survives_a_restart(replica, store, start_replica, clo
 
 
 async def test_tenants_beyond_the_bound_are_dropped_but_not_what_they_spent(replica, monkeypatch):
-    monkeypatch.setattr(books, "MAX_BOOKS", 5)
+    monkeypatch.setattr(tenant_state, "MAX_TENANTS", 5)
     caller, busy = acme(tokens_per_month=1_000), replace(acme(concurrent_requests=1), tenant="busy")
     await replica.begin(busy)
     for spent in (100, 200):
         await replica.use(caller, 100)
         for number in range(12):
             await replica.use(replace(caller, tenant=f"passer-by {number}"), 20)
-        assert replica.limiter._books.get("acme") is None
+        assert replica.limiter._states.get("acme") is None
         assert await replica.left(caller) == 1_000 - spent
-    assert len(list(replica.limiter._books)) == 5
+    assert len(list(replica.limiter._states)) == 5
     await refused(replica.begin(busy))
 
 
@@ -351,7 +351,7 @@ async def test_observe_only_counts_what_it_would_have_refused(replica, clock):
 
 
 async def test_headroom_is_told_at_first_after_the_last_request_and_on_a_refusal(replica, monkeypatch):
-    monkeypatch.setattr(reports, "QUIET_SECONDS", 3_600)
+    monkeypatch.setattr(headroom_reporter, "QUIET_SECONDS", 3_600)
     caller, told = acme(requests_per_minute=5), []
     replica.limiter.observers.on_headroom = lambda *reading: told.append(reading[-1])
     for _ in range(5):
@@ -360,7 +360,7 @@ async def test_headroom_is_told_at_first_after_the_last_request_and_on_a_refusal
     await refused(replica.begin(caller))
     assert told == [4, 0, 0]
 
-    monkeypatch.setattr(reports, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(headroom_reporter, "QUIET_SECONDS", 0.05)
     for _ in range(3):
         await replica.use(replace(caller, tenant="other"), 20)
     await eventually_async(lambda: told[-1] == 2)

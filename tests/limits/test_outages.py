@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from proxy.caller import Caller
-from proxy.limits import link
+from proxy.limits import redis_link
 from proxy.refusal import Refusal
 from proxy.usage import Outcome
 from tests.support import eventually_async
@@ -22,7 +22,7 @@ def settings(url, **more):
 
 async def two_replicas(start_replica, **config):
     a, b = await start_replica("a", **config), await start_replica("b", **config)
-    await eventually_async(lambda: a.limiter._keeper.shares.processes == 2)
+    await eventually_async(lambda: a.limiter._backend.shares.processes == 2)
     return a, b
 
 
@@ -37,7 +37,7 @@ async def admitted(replica, caller, attempts):
 async def test_usage_from_an_outage_is_charged_once(
     start_redis, start_replica, monkeypatch, comes_back, replay_seconds
 ):
-    monkeypatch.setattr(link, "REPLAY_SECONDS", replay_seconds)
+    monkeypatch.setattr(redis_link, "REPLAY_SECONDS", replay_seconds)
     server = start_redis("--appendonly", "no" if comes_back == "empty" else "yes")
     a, b = await two_replicas(start_replica, **settings(server.url, lease=3))
     await a.use(QUOTA, 100)
@@ -68,9 +68,9 @@ async def test_a_restart_from_an_old_snapshot_forgives_nothing(start_redis, star
     await charged_as_billed(server, a, b)
     server.command("SAVE")
     await a.use(QUOTA, 9_000)
-    keeper, fleet = a.limiter._keeper, a.limiter._fleet
-    await eventually_async(lambda: fleet._told and not keeper.billed)
-    await eventually_async(lambda: not (fleet._told or keeper.billed or keeper.due))  # it is no longer recent
+    backend, sync = a.limiter._backend, a.limiter._sync
+    await eventually_async(lambda: sync._told and not backend.billed)
+    await eventually_async(lambda: not (sync._told or backend.billed or backend.due))  # it is no longer recent
     server.stop()
     server.start()
     assert await charged_as_billed(server, a, b) == 9_200

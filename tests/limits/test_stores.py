@@ -12,7 +12,19 @@ from proxy.caller import Caller
 from proxy.config import Limits, Redis
 from proxy.limits import RedisLink
 from proxy.limits.memory import MemoryStore
-from proxy.limits.model import MINUTE_MS, Answer, Charge, Claim, Flow, Kind, Measure, Shape, Step, Subtotal, Verdict
+from proxy.limits.model import (
+    MINUTE_MS,
+    Charge,
+    Claim,
+    Decision,
+    Kind,
+    Measure,
+    RateUse,
+    ResponseMode,
+    Step,
+    Subtotal,
+    Verdict,
+)
 from proxy.limits.periods import Calendar
 from proxy.limits.redis_store import RedisStore
 from proxy.limits.terms import Terms, terms_of
@@ -58,11 +70,11 @@ class Machine:
         caller = Caller(self.tenant, key, self.limits, key_limits, model_limits)
         return terms_of(caller, [model], *self.calendar.at(self.clock.now))
 
-    async def ask(self, terms: Terms, request: str, claim: Claim) -> Answer:
-        answer = self.memory.claim(terms, request, claim)
-        assert self.redis.answer(terms, await self.link.send(self.redis.claim(terms, request, claim))) == answer
-        self.verdicts[claim.step, answer.verdict] += 1
-        return answer
+    async def ask(self, terms: Terms, request: str, claim: Claim) -> Decision:
+        decision = self.memory.claim(terms, request, claim)
+        assert self.redis.decision(terms, await self.link.send(self.redis.claim(terms, request, claim))) == decision
+        self.verdicts[claim.step, decision.verdict] += 1
+        return decision
 
     async def charge(self, terms: Terms, request: str, charge: Charge) -> None:
         self.memory.settle(terms, request, charge)
@@ -72,35 +84,37 @@ class Machine:
         pick = self.random.choice
         key, model, prompt = pick(["k1", "k2"]), pick(["small", "big"]), pick([0, 5, 40, 900])
         most, price = pick([1, 64, 1024, 5000]), pick([0, PRICE, PRICE])
-        flow, exact = Flow(1, prompt, min(most, 128)), self.random.random() < 0.8
-        claim = Claim(Step.ADMIT, flow, pick(list(Shape)), exact, prompt, prompt * price // 3, price, 1, most)
+        rate_use, exact = RateUse(1, prompt, min(most, 128)), self.random.random() < 0.8
+        claim = Claim(
+            Step.ADMIT, rate_use, pick(list(ResponseMode)), exact, prompt, prompt * price // 3, price, 1, most
+        )
         if self.random.random() < 0.3:
             claim = replace(claim, doubt_tokens=prompt // 2, doubt_cost=claim.prompt_cost // 2)
         terms, request = self.terms(key, model), f"r{next(self.numbers)}"
-        answer = await self.ask(terms, request, claim)
-        if answer.verdict is Verdict.GRANTED:
-            self.open[request] = Open(terms, key, model, claim, answer.output, self.clock.now + LEASE_MS)
+        decision = await self.ask(terms, request, claim)
+        if decision.verdict is Verdict.GRANTED:
+            self.open[request] = Open(terms, key, model, claim, decision.output, self.clock.now + LEASE_MS)
             self.admissions.append(self.clock.now)
-            self.check_grant(claim, answer)
+            self.check_grant(claim, decision)
             if self.random.random() < 0.2:  # the reply was lost
-                assert (await self.ask(terms, request, claim)).output == answer.output
+                assert (await self.ask(terms, request, claim)).output == decision.output
         else:
             after = await self.ask(terms, "", Claim(Step.PEEK))
-            assert after.readings == answer.readings, "a refusal consumes nothing"
+            assert after.readings == decision.readings, "a refusal consumes nothing"
 
     async def extend(self) -> None:
         request, held = self.random.choice(list(self.open.items()))
         needed = held.output + self.random.choice([1, 30, 700])
-        claim = replace(held.claim, step=Step.EXTEND, shape=Shape.STREAM, least=needed, most=needed + 1024)
-        answer = await self.ask(held.terms, request, claim)
-        if answer.verdict is Verdict.GRANTED:
-            self.check_grant(claim, answer)
-            held.output, held.expires = answer.output, self.clock.now + LEASE_MS
+        claim = replace(held.claim, step=Step.EXTEND, mode=ResponseMode.STREAM, least=needed, most=needed + 1024)
+        decision = await self.ask(held.terms, request, claim)
+        if decision.verdict is Verdict.GRANTED:
+            self.check_grant(claim, decision)
+            held.output, held.expires = decision.output, self.clock.now + LEASE_MS
 
     async def renew(self) -> None:
         request, held = self.random.choice(list(self.open.items()))
-        flow = replace(held.claim.flow, output=self.random.randrange(400))
-        await self.ask(held.terms, request, replace(held.claim, step=Step.KEEP, flow=flow, least=held.output))
+        rate_use = replace(held.claim.rate_use, output=self.random.randrange(400))
+        await self.ask(held.terms, request, replace(held.claim, step=Step.RENEW, rate_use=rate_use, least=held.output))
         held.expires = self.clock.now + LEASE_MS
 
     async def settle(self) -> None:
@@ -114,7 +128,7 @@ class Machine:
             old = rows.get(index, Subtotal(*index, 0, 0))
             rows[index] = Subtotal(*index, old.tokens + tokens, old.cost + cost)
             subtotals.append(rows[index])
-        charge = Charge(Flow(1, claim.prompt_tokens, output), tuple(subtotals))
+        charge = Charge(RateUse(1, claim.prompt_tokens, output), tuple(subtotals))
         await self.charge(held.terms, request, charge)
         self.ended.append((request, held, charge))
 
@@ -122,7 +136,7 @@ class Machine:
         request, held, charge = self.random.choice(self.ended)
         before = await self.ask(held.terms, "", Claim(Step.PEEK))
         await self.charge(held.terms, request, charge)
-        await self.ask(held.terms, request, replace(held.claim, step=self.random.choice([Step.ADMIT, Step.KEEP])))
+        await self.ask(held.terms, request, replace(held.claim, step=self.random.choice([Step.ADMIT, Step.RENEW])))
         assert await self.ask(held.terms, "", Claim(Step.PEEK)) == before
 
     async def restore(self) -> None:
@@ -139,20 +153,20 @@ class Machine:
             self.clock.now += self.random.choice([1, 1, 31]) * 86_400_000
             self.ended.clear()
 
-    def check_grant(self, claim: Claim, answer: Answer) -> None:
-        assert claim.least <= answer.output <= claim.most
-        for meter, reading in zip(answer.meters, answer.readings, strict=True):
+    def check_grant(self, claim: Claim, decision: Decision) -> None:
+        assert claim.least <= decision.output <= claim.most
+        for meter, reading in zip(decision.meters, decision.readings, strict=True):
             if meter.kind is Kind.QUOTA:
                 fixed, unit = claim.demand(meter.measure)
-                amount = fixed + unit * answer.output - (0 if reading.held else claim.doubt(meter.measure))
+                amount = fixed + unit * decision.output - (0 if reading.held else claim.doubt(meter.measure))
                 assert not amount or reading.used + reading.held + amount <= meter.limit
             elif meter.kind is Kind.SLOTS and claim.step is Step.ADMIT:
                 assert reading.held < meter.limit
 
     async def check(self) -> None:
-        answer = await self.ask(self.terms("k2", "big"), "", Claim(Step.PEEK))
+        decision = await self.ask(self.terms("k2", "big"), "", Claim(Step.PEEK))
         live = [held for held in self.open.values() if held.expires > self.clock.now]
-        for meter, reading in zip(answer.meters, answer.readings, strict=True):
+        for meter, reading in zip(decision.meters, decision.readings, strict=True):
             holders = [held for held in live if meter in held.terms.meters]
             if meter.kind is Kind.SLOTS:
                 assert reading.held == len(holders)

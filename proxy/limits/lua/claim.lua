@@ -38,7 +38,7 @@ local function run_claim()
   local meters = meters_of(ARGV[2])
   local request, injected, c, lease_ms = unpack(cjson.decode(ARGV[3]))
   local claim = {
-    step = c[1], flow = c[2], shape = c[3], exact = c[4],
+    step = c[1], rate_use = c[2], mode = c[3], exact = c[4],
     prompt_tokens = c[5], prompt_cost = c[6], output_price = c[7], least = c[8], most = c[9],
     doubt_tokens = c[10], doubt_cost = c[11],
   }
@@ -47,18 +47,18 @@ local function run_claim()
   local lease = lease_of(KEYS[1], request)
   local own = lease or {output = 0, holdings = {}}
   local readings, restored = read(meters, own, now)
-  if claim.step ~= KEEP and not restored then return UNRESTORED .. ' 0 ' .. readings end
+  if claim.step ~= RENEW and not restored then return UNRESTORED .. ' 0 ' .. readings end
   local taken = redis.call('GET', KEYS[3])
   if claim.step == PEEK or taken == 'settled' then return GRANTED .. ' 0 ' .. readings end
 
   local verdict, output = GRANTED, claim.least
-  if claim.step ~= KEEP and not (claim.step == ADMIT and taken) then
+  if claim.step ~= RENEW and not (claim.step == ADMIT and taken) then
     verdict, output = decide(claim, meters, redis.call('ZCARD', KEYS[2]) - (lease and 1 or 0))
   end
   if verdict == GRANTED then
     output = math.max(output, own.output)
     local before = taken and cjson.decode(taken) or {0, 0, 0}
-    local after = claim.flow[3] >= before[3] and claim.flow or before
+    local after = claim.rate_use[3] >= before[3] and claim.rate_use or before
     redis.call('SET', KEYS[3], cjson.encode(after), 'EX', IDLE_SECONDS)
     hold(request, meters, claim, output, now + lease_ms)
     take(KEYS[1], meters, before, after, now)

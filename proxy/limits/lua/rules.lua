@@ -1,6 +1,6 @@
 -- Whether a claim fits, and how much of it: rules.py, which explains it. Each meter carries its own reading.
 
-local PEEK, ADMIT, KEEP = 0, 1, 3
+local PEEK, ADMIT, RENEW = 0, 1, 3
 local STREAM, CAPPED = 0, 1
 local GRANTED, BUSY, SPENT, HELD, RECOUNT, UNRESTORED = 0, 1, 2, 3, 4, 5
 local DECENT_ANSWER, DECENT_SLICE, STREAM_SLICE = 2048, 128, 1024
@@ -20,16 +20,16 @@ end
 local function is_busy(claim, meter)
   local limit = tonumber(meter.limit)
   if meter.kind == 'slots' then return approximately(meter.held) >= limit end
-  local wanted = math.min(flow_of(claim.flow, meter.measure), limit)
+  local wanted = math.min(amount_of(claim.rate_use, meter.measure), limit)
   return wanted > 0 and meter.used > (limit - wanted) * MINUTE_MS
 end
 
 local function portion(claim, unspent, free, others, spread)
-  if claim.shape == STREAM then
+  if claim.mode == STREAM then
     local decent = claim.step == ADMIT and math.min(DECENT_SLICE, claim.most, unspent) or 0
     return math.max(claim.least, decent), claim.least + math.floor((free - claim.least) / spread)
   end
-  if claim.shape == CAPPED and claim.most <= unspent then return claim.most, claim.most end
+  if claim.mode == CAPPED and claim.most <= unspent then return claim.most, claim.most end
   return math.max(claim.least, math.min(DECENT_ANSWER, claim.most, unspent)), math.floor(free / (4 + 4 * others))
 end
 
@@ -39,7 +39,7 @@ end
 
 local function decide(claim, meters, others)
   local spread = 32 + 4 * others
-  local margin = claim.shape == STREAM and spread or claim.shape == CAPPED and 2 or 8 + math.floor(others / 2)
+  local margin = claim.mode == STREAM and spread or claim.mode == CAPPED and 2 or 8 + math.floor(others / 2)
   local busy, roomy, unspent, free = false, true, math.huge, math.huge
   for _, meter in ipairs(meters) do
     if meter.kind ~= 'quota' then

@@ -9,65 +9,67 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from proxy.limits.books import Book, Booking
-from proxy.limits.keeper import steady_clock_ms
-from proxy.limits.link import RedisAway, RedisLink
-from proxy.limits.model import Answer, Charge, Claim, Step, Subtotal, Verdict, escaped
+from proxy.limits.backend import steady_clock_ms
+from proxy.limits.model import Charge, Claim, Decision, Step, Subtotal, Verdict, escaped
+from proxy.limits.outage_shares import OutageShares
 from proxy.limits.periods import Period
+from proxy.limits.redis_link import RedisAway, RedisLink
 from proxy.limits.redis_store import RedisStore
 from proxy.limits.refusals import unavailable
-from proxy.limits.shares import Shares
+from proxy.limits.tenant_state import Reservation, TenantState
 
 _MAX_DUE = 100_000
 _MAX_ANNOUNCED = 10_000
 
 
-class SharedKeeper:
+class RedisBackend:
     def __init__(self, link: RedisLink, workers: int, clock: Callable[[], int] | None) -> None:
         self.link = link
         self.process = secrets.token_hex(6)
         self.announcements = f"{link.prefix}:{{:fleet}}:restored"
-        self.shares = Shares(workers, clock or steady_clock_ms)
-        self.renewed: dict[Booking, int] = {}  # the open bookings, and when; least recently renewed first
+        self.shares = OutageShares(workers, clock or steady_clock_ms)
+        self.renewed: dict[Reservation, int] = {}  # the open reservations, and when; least recently renewed first
         self.billed: dict[str, int] = {}  # the tenants billed under a quota since Redis last heard their ledger; when
         self.due: dict[str, None] = {}  # the tenants whose ledger Redis should hear now
         self._store = RedisStore(link, clock)
 
-    async def claim(self, booking: Booking, claim: Claim) -> Answer:
-        link, book = self.link, booking.book
+    async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
+        link, state = self.link, reservation.state
         if claim.step is Step.ADMIT:
-            self.renewed.setdefault(booking, steady_clock_ms())
+            self.renewed.setdefault(reservation, steady_clock_ms())
         if link.up:
-            unanswered, booking.unanswered, before = booking.unanswered, True, link.waited
+            unanswered, reservation.unanswered, before = reservation.unanswered, True, link.waited
             try:
-                reply = await link.send(self._store.claim(booking.terms, booking.request, claim), booking.waited)
+                reply = await link.send(
+                    self._store.claim(reservation.terms, reservation.request, claim), reservation.waited
+                )
             except RedisAway:
                 pass  # the link has logged it
             else:
-                booking.unanswered = unanswered
-                booking.waited += max(0, link.waited - before)
-                return self._heard(book, self._store.answer(booking.terms, reply))
+                reservation.unanswered = unanswered
+                reservation.waited += max(0, link.waited - before)
+                return self._heard(state, self._store.decision(reservation.terms, reply))
         if link.settings.on_outage == "refuse" and claim.step is not Step.EXTEND:
             raise unavailable("Redis is away")
-        return self.shares.claim(booking, claim)
+        return self.shares.claim(reservation, claim)
 
-    def keep(self, booking: Booking) -> None:
-        if self.renewed.pop(booking, None) is None:
+    def renew(self, reservation: Reservation) -> None:
+        if self.renewed.pop(reservation, None) is None:
             return
-        self.renewed[booking] = steady_clock_ms()
+        self.renewed[reservation] = steady_clock_ms()
         if not self.link.up:
-            self.shares.keep(booking)
-        elif booking.kept:
-            self.link.post(self._store.claim(booking.terms, booking.request, booking.kept))
+            self.shares.renew(reservation)
+        elif reservation.renewal:
+            self.link.post(self._store.claim(reservation.terms, reservation.request, reservation.renewal))
 
-    def settle(self, booking: Booking, charge: Charge | None) -> None:
-        self.renewed.pop(booking, None)
+    def settle(self, reservation: Reservation, charge: Charge | None) -> None:
+        self.renewed.pop(reservation, None)
         if charge is None:
             return
-        self.link.post(self._store.settle(booking.terms, booking.request, charge), replay=True)
-        self.shares.settle(booking, charge)
+        self.link.post(self._store.settle(reservation.terms, reservation.request, charge), replay=True)
+        self.shares.settle(reservation, charge)
         if charge.subtotals and len(self.billed) < _MAX_DUE:
-            self.billed.setdefault(booking.book.tenant, steady_clock_ms())
+            self.billed.setdefault(reservation.state.tenant, steady_clock_ms())
 
     def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None:
         if self.link.up:
@@ -77,18 +79,18 @@ class SharedKeeper:
             self.shares.restore(tenant, period, subtotals)
             self.remind(tenant)
 
-    def forget(self, book: Book) -> None:
-        self.shares.forget(book)
+    def forget(self, state: TenantState) -> None:
+        self.shares.forget(state)
 
     def remind(self, tenant: str) -> None:
         if len(self.due) < _MAX_DUE:
             self.due[tenant] = None
 
-    def _heard(self, book: Book, answer: Answer) -> Answer:
-        if answer.verdict is not Verdict.UNRESTORED:
-            self.shares.end(book)
-            book.note_readings(answer)
-        return answer
+    def _heard(self, state: TenantState, decision: Decision) -> Decision:
+        if decision.verdict is not Verdict.UNRESTORED:
+            self.shares.end(state)
+            state.note_readings(decision)
+        return decision
 
     def _restored(self, tenant: str, reply: asyncio.Future[Any]) -> None:
         """If Redis knew nothing of the period, the other processes' ledgers have something to add."""

@@ -14,24 +14,24 @@ from proxy.limits.terms import Terms
 QUIET_SECONDS = 1.0
 
 
-class Reports:
+class HeadroomReporter:
     def __init__(self, tell: Callable[[Caller, list[Gauge]], None]) -> None:
         self._tell = tell
         self._waiting: dict[str, dict[Terms, tuple[Caller, list[Gauge]]]] = {}  # by tenant, oldest first
 
-    def soon(self, caller: Caller, terms: Terms, states: list[Gauge]) -> None:
+    def soon(self, caller: Caller, terms: Terms, readout: list[Gauge]) -> None:
         waiting = self._waiting.get(caller.tenant)
         if waiting is None:
             self._waiting[caller.tenant] = {}
             asyncio.get_running_loop().call_later(QUIET_SECONDS, self._end_quiet, caller.tenant)
-            self._tell(caller, states)
+            self._tell(caller, readout)
         else:
             waiting.pop(terms, None)
-            waiting[terms] = (caller, states)
+            waiting[terms] = (caller, readout)
 
-    def now(self, caller: Caller, states: list[Gauge]) -> None:
+    def now(self, caller: Caller, readout: list[Gauge]) -> None:
         self._tell_waiting(caller.tenant)  # first, since they are older
-        self._tell(caller, states)
+        self._tell(caller, readout)
 
     def _end_quiet(self, tenant: str) -> None:
         self._tell_waiting(tenant)
@@ -40,5 +40,5 @@ class Reports:
     def _tell_waiting(self, tenant: str) -> None:
         if waiting := self._waiting.get(tenant):
             self._waiting[tenant] = {}
-            for caller, states in waiting.values():
-                self._tell(caller, states)
+            for caller, readout in waiting.values():
+                self._tell(caller, readout)

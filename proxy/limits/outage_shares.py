@@ -8,18 +8,18 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from proxy.limits.books import Book, Booking
 from proxy.limits.memory import MemoryStore
-from proxy.limits.model import Answer, Charge, Claim, Meter, Step, Subtotal, Verdict
+from proxy.limits.model import Charge, Claim, Decision, Meter, Step, Subtotal, Verdict
 from proxy.limits.periods import Period
 from proxy.limits.rules import is_spent
+from proxy.limits.tenant_state import Reservation, TenantState
 from proxy.limits.terms import Terms
 from proxy.usage import UNLIMITED
 
 _PEEK = Claim(Step.PEEK)
 
 
-class Shares:
+class OutageShares:
     def __init__(self, processes: int, clock: Callable[[], int]) -> None:
         self.processes = processes
         self._store = MemoryStore(UNLIMITED, clock)
@@ -29,47 +29,47 @@ class Shares:
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._baselines
 
-    def claim(self, booking: Booking, claim: Claim) -> Answer:
-        book, terms = booking.book, booking.terms
-        if book.tenant not in self:
-            self._baselines[book.tenant] = {}
-            for other in book.bookings:
-                self.keep(other)
-        whole = self._store.claim(terms, booking.request, _PEEK)
+    def claim(self, reservation: Reservation, claim: Claim) -> Decision:
+        state, terms = reservation.state, reservation.terms
+        if state.tenant not in self:
+            self._baselines[state.tenant] = {}
+            for other in state.reservations:
+                self.renew(other)
+        whole = self._store.claim(terms, reservation.request, _PEEK)
         if whole.verdict is Verdict.UNRESTORED:
             return whole
-        baselines, readings = self._baselines[book.tenant], []
+        baselines, readings = self._baselines[state.tenant], []
         for meter, reading in zip(whole.meters, whole.readings, strict=True):
             if meter.period:
-                known = max(reading.used, book.spent.get(meter.key, 0))
+                known = max(reading.used, state.spent.get(meter.key, 0))
                 counted, spent = baselines.setdefault(meter.key, (reading.used, known))
                 readings.append((meter, replace(reading, used=spent + reading.used - counted)))
-        answer = self._store.claim(self._shared(terms), booking.request, claim)
-        if answer.verdict is not Verdict.SPENT:
-            return answer
+        decision = self._store.claim(self._shared(terms), reservation.request, claim)
+        if decision.verdict is not Verdict.SPENT:
+            return decision
         if any(is_spent(claim, *pair) for pair in readings):
-            return Answer(Verdict.SPENT, 0, tuple(meter for meter, _ in readings), [each for _, each in readings])
-        return replace(answer, verdict=Verdict.HELD)  # only the share is spent, so the refusal is not for good
+            return Decision(Verdict.SPENT, 0, tuple(meter for meter, _ in readings), [each for _, each in readings])
+        return replace(decision, verdict=Verdict.HELD)  # only the share is spent, so the refusal is not for good
 
-    def keep(self, booking: Booking) -> None:
-        if booking.kept and booking.book.tenant in self:
-            self._store.claim(self._shared(booking.terms), booking.request, booking.kept)
+    def renew(self, reservation: Reservation) -> None:
+        if reservation.renewal and reservation.state.tenant in self:
+            self._store.claim(self._shared(reservation.terms), reservation.request, reservation.renewal)
 
-    def settle(self, booking: Booking, charge: Charge) -> None:
-        if booking.book.tenant in self:
-            self._store.settle(self._shared(booking.terms), booking.request, charge)
+    def settle(self, reservation: Reservation, charge: Charge) -> None:
+        if reservation.state.tenant in self:
+            self._store.settle(self._shared(reservation.terms), reservation.request, charge)
 
     def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None:
         if tenant in self:
             self._store.restore(tenant, period, subtotals)
 
-    def end(self, book: Book) -> None:
-        if self._baselines.pop(book.tenant, None) is not None:
-            self._store.forget_all_but_rates(book.tenant)
+    def end(self, state: TenantState) -> None:
+        if self._baselines.pop(state.tenant, None) is not None:
+            self._store.forget_all_but_rates(state.tenant)
 
-    def forget(self, book: Book) -> None:
-        self._baselines.pop(book.tenant, None)
-        self._store.forget(book.tenant)
+    def forget(self, state: TenantState) -> None:
+        self._baselines.pop(state.tenant, None)
+        self._store.forget(state.tenant)
 
     def _shared(self, terms: Terms) -> Terms:
         baselines = self._baselines[terms.tenant]

@@ -1,4 +1,4 @@
--- One tenant's rates, leases and spending: _Account and _Spent in memory.py. docs/limits.md describes the keys.
+-- One tenant's rates, leases and spending: _TenantMeters and _Spent in memory.py. docs/limits.md describes the keys.
 
 local MINUTE_MS = 60000
 local IDLE_SECONDS = 3600
@@ -19,10 +19,10 @@ local function meters_of(json)
   return meters
 end
 
-local function flow_of(flow, measure)
-  if measure == 'requests' then return flow[1] end
-  if measure == 'tokens' then return flow[2] + flow[3] end
-  return measure == 'input' and flow[2] or flow[3]
+local function amount_of(rate_use, measure)
+  if measure == 'requests' then return rate_use[1] end
+  if measure == 'tokens' then return rate_use[2] + rate_use[3] end
+  return measure == 'input' and rate_use[2] or rate_use[3]
 end
 
 local function unrefilled(state, rate, now)
@@ -34,7 +34,7 @@ end
 
 local function take(state, meters, before, after, now)
   for _, meter in ipairs(meters) do
-    local more = meter.kind == 'rate' and flow_of(after, meter.measure) - flow_of(before, meter.measure) or 0
+    local more = meter.kind == 'rate' and amount_of(after, meter.measure) - amount_of(before, meter.measure) or 0
     if more ~= 0 then
       local used = math.max(0, (meter.used or unrefilled(state, meter, now)) + more * MINUTE_MS)
       redis.call('HSET', state, 'rate:' .. meter.key, string.format('%.0f %.0f', used, now))

@@ -1,6 +1,6 @@
 """What this process knows of each tenant that has limits.
 
-At most MAX_BOOKS are kept beyond those with a request open. Dropping a book loses no spent quota: the ledger has it.
+At most MAX_TENANTS are kept beyond those with a request open. Dropping a state loses no spent quota: the ledger has it.
 """
 
 import asyncio
@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits.model import COST, Answer, Claim, Subtotal, key_scope, model_scope
+from proxy.limits.model import COST, Claim, Decision, Subtotal, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.terms import Terms, terms_of
 from proxy.usage import Record
 
-MAX_BOOKS = 20_000
+MAX_TENANTS = 20_000
 _MAX_SUBTOTALS = 256  # in a tally, before new requests start another
 _MAX_READINGS = 1024
 
 _Sources = tuple[Limits | None, Limits | None, Limits | None, Period]
 
 
-class Tally:
+class RunningTotal:
     """It starts from nothing under a name never used before, so its subtotals are whole without asking the ledger."""
 
     __slots__ = ("_subtotals", "name")
@@ -46,10 +46,10 @@ class Tally:
 
 
 @dataclass(slots=True, eq=False)
-class Book:
+class TenantState:
     tenant: str
-    tally: Tally | None = None  # from the tenant's first request under a quota
-    bookings: set["Booking"] = field(default_factory=set)
+    tally: RunningTotal | None = None  # from the tenant's first request under a quota
+    reservations: set["Reservation"] = field(default_factory=set)
     restored: bool = False  # the store has heard, or is about to hear, all that the ledger knows
     restoring: asyncio.Task[bool] | None = None
     spent: dict[str, int] = field(default_factory=dict)  # by quota: what Redis last said, and our own since
@@ -63,13 +63,13 @@ class Book:
         terms = known[1] if known and known[0] == sources else terms_of(caller, [model], day, month)
         self._terms[index] = (sources, terms)  # even when equal: after a reload, identity is the quick comparison
         if (terms.quotas and self.tally is None) or (self.tally and self.tally.full):
-            self.tally = Tally()
+            self.tally = RunningTotal()
         return terms
 
-    def note_readings(self, answer: Answer) -> None:
+    def note_readings(self, decision: Decision) -> None:
         if len(self.spent) > _MAX_READINGS:
             self.spent.clear()  # most are of past periods
-        for meter, reading in zip(answer.meters, answer.readings, strict=True):
+        for meter, reading in zip(decision.meters, decision.readings, strict=True):
             if meter.period:
                 self.spent[meter.key] = reading.used
 
@@ -83,41 +83,41 @@ class Book:
 
 
 @dataclass(slots=True, eq=False)
-class Booking:
+class Reservation:
     """One request's dealings with a store."""
 
-    book: Book
+    state: TenantState
     terms: Terms
     request: str
-    kept: Claim | None = None  # once it is admitted: the claim that puts its hold back as it is
+    renewal: Claim | None = None  # once it is admitted: the claim that puts its hold back as it is
     unanswered: bool = False  # Redis may have granted a claim whose answer did not arrive
     waited: float = 0  # seconds, for Redis
 
 
-class Books:
-    def __init__(self, on_drop: Callable[[Book], None]) -> None:
+class TenantStates:
+    def __init__(self, on_drop: Callable[[TenantState], None]) -> None:
         self._on_drop = on_drop
-        self._books: OrderedDict[str, Book] = OrderedDict()  # least recently used first
-        self.get = self._books.get
+        self._states: OrderedDict[str, TenantState] = OrderedDict()  # least recently used first
+        self.get = self._states.get
 
-    def __iter__(self) -> Iterator[Book]:
-        return iter(self._books.values())
+    def __iter__(self) -> Iterator[TenantState]:
+        return iter(self._states.values())
 
-    def __reversed__(self) -> Iterator[Book]:
-        return reversed(self._books.values())
+    def __reversed__(self) -> Iterator[TenantState]:
+        return reversed(self._states.values())
 
-    def open(self, tenant: str) -> Book:
-        if (book := self._books.get(tenant)) is None:
+    def open(self, tenant: str) -> TenantState:
+        if (state := self._states.get(tenant)) is None:
             self._make_room()
-            book = self._books[tenant] = Book(tenant)
+            state = self._states[tenant] = TenantState(tenant)
         else:
-            self._books.move_to_end(tenant)
-        return book
+            self._states.move_to_end(tenant)
+        return state
 
     def _make_room(self) -> None:
-        for _ in range(min(8, len(self._books) + 1 - MAX_BOOKS)):
+        for _ in range(min(8, len(self._states) + 1 - MAX_TENANTS)):
             oldest = next(iter(self))
-            if oldest.bookings or oldest.restoring:
-                self._books.move_to_end(oldest.tenant)
+            if oldest.reservations or oldest.restoring:
+                self._states.move_to_end(oldest.tenant)
             else:
-                self._on_drop(self._books.pop(oldest.tenant))
+                self._on_drop(self._states.pop(oldest.tenant))

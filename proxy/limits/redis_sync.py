@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable
 from itertools import islice, takewhile
 from urllib.parse import unquote
 
-from proxy.limits.books import Booking, Books
-from proxy.limits.keeper import steady_clock_ms
-from proxy.limits.link import RedisAway
+from proxy.limits.backend import steady_clock_ms
 from proxy.limits.periods import Period
+from proxy.limits.redis_backend import RedisBackend
+from proxy.limits.redis_link import RedisAway
 from proxy.limits.restore import Restorer
-from proxy.limits.shared import SharedKeeper
+from proxy.limits.tenant_state import Reservation, TenantStates
 from proxy.usage import UNLIMITED
 
 log = logging.getLogger(__name__)
@@ -27,18 +27,22 @@ _RECONCILE_LEASES = 4
 _AT_ONCE = 100  # renewals in one loop turn
 
 
-class Fleet:
+class RedisSync:
     def __init__(
-        self, keeper: SharedKeeper, books: Books, restorer: Restorer, today: Callable[[], tuple[Period, Period]]
+        self,
+        backend: RedisBackend,
+        states: TenantStates,
+        restorer: Restorer,
+        today: Callable[[], tuple[Period, Period]],
     ) -> None:
-        self._keeper = keeper
-        self._link = link = keeper.link
-        self._books = books
+        self._backend = backend
+        self._link = link = backend.link
+        self._states = states
         self._restorer = restorer
         self._today = today
         self._lease_ms = round(link.settings.lease * 1000)
         self._interval = min(_BEAT_SECONDS, link.settings.lease / 6)
-        self._workers = keeper.shares.processes
+        self._workers = backend.shares.processes
         self._roll = f"{link.prefix}:{{:fleet}}:processes"
         self._script = link.script("heartbeat")
         self._cursor = b"0-0"  # from the beginning: what this ledger recovered at start-up is news to Redis
@@ -55,7 +59,7 @@ class Fleet:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._link.post(("ZREM", self._roll, self._keeper.process))
+        self._link.post(("ZREM", self._roll, self._backend.process))
         await self._link.close()
 
     async def _repeat(self, duty: Callable[[], Awaitable[None]]) -> None:
@@ -68,7 +72,7 @@ class Fleet:
                 log.exception("Keeping limits in step with Redis failed, and will be tried again")
 
     async def _beat(self) -> None:
-        link, keeper = self._link, self._keeper
+        link, backend = self._link, self._backend
         if not link.up:
             await link.connect()
         reconnected, self._connections = link.connections != self._connections, link.connections
@@ -80,8 +84,8 @@ class Fleet:
                 self._script,
                 2,
                 self._roll,
-                keeper.announcements,
-                keeper.process,
+                backend.announcements,
+                backend.process,
                 self._lease_ms,
                 self._cursor,
             )
@@ -89,11 +93,11 @@ class Fleet:
             return  # the link has logged it
         if unlisted and not reconnected:  # Redis was emptied
             self._repair()
-        keeper.shares.processes = max(processes, self._workers)
+        backend.shares.processes = max(processes, self._workers)
         for entry, (tenant, announcer) in entries:
             self._cursor = entry
-            if announcer.decode() != keeper.process:
-                keeper.remind(unquote(tenant.decode(), errors="surrogatepass"))
+            if announcer.decode() != backend.process:
+                backend.remind(unquote(tenant.decode(), errors="surrogatepass"))
 
     async def _follow_master(self) -> None:
         if self._link.up:
@@ -101,39 +105,39 @@ class Fleet:
 
     def _repair(self) -> None:
         """Redis may have missed or lost writes: say everything again."""
-        keeper = self._keeper
-        keeper.renewed = dict.fromkeys(keeper.renewed, -UNLIMITED)
-        for tenant in (*keeper.billed, *self._told):
-            keeper.remind(tenant)
-        for book in reversed(self._books):  # an old snapshot lacks writes of any age
-            if book.tally:
-                book.restored = False
-                keeper.remind(book.tenant)
+        backend = self._backend
+        backend.renewed = dict.fromkeys(backend.renewed, -UNLIMITED)
+        for tenant in (*backend.billed, *self._told):
+            backend.remind(tenant)
+        for state in reversed(self._states):  # an old snapshot lacks writes of any age
+            if state.tally:
+                state.restored = False
+                backend.remind(state.tenant)
 
     async def _renew(self) -> None:
-        while stale := self._stale_bookings():
-            for booking in stale:
-                self._keeper.keep(booking)
+        while stale := self._stale_reservations():
+            for reservation in stale:
+                self._backend.renew(reservation)
             await asyncio.sleep(0)
 
-    def _stale_bookings(self) -> list[Booking]:
+    def _stale_reservations(self) -> list[Reservation]:
         before = steady_clock_ms() - self._lease_ms // 3
-        return [booking for booking, at in islice(self._keeper.renewed.items(), _AT_ONCE) if at < before]
+        return [reservation for reservation, at in islice(self._backend.renewed.items(), _AT_ONCE) if at < before]
 
     async def _reconcile(self) -> None:
-        keeper = self._keeper
+        backend = self._backend
         before = steady_clock_ms() - _RECONCILE_LEASES * self._lease_ms
-        for tenant in _older(keeper.billed, before):
-            keeper.remind(tenant)
+        for tenant in _older(backend.billed, before):
+            backend.remind(tenant)
         for tenant in _older(self._told, before):
             del self._told[tenant]
-        while keeper.due and self._link.up:
-            tenant = next(iter(keeper.due))
-            del keeper.due[tenant]
-            keeper.billed.pop(tenant, None)
+        while backend.due and self._link.up:
+            tenant = next(iter(backend.due))
+            del backend.due[tenant]
+            backend.billed.pop(tenant, None)
             self._told.pop(tenant, None)
             restored = await self._restorer.restore(tenant, self._today())
-            (self._told if restored else keeper.billed).setdefault(tenant, steady_clock_ms())
+            (self._told if restored else backend.billed).setdefault(tenant, steady_clock_ms())
             await asyncio.sleep(_RESTORE_PAUSE)
 
 

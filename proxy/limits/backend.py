@@ -1,0 +1,53 @@
+"""Where a reservation's claims go. What is said to a backend takes effect in the order in which it was said."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from proxy.limits.memory import MemoryStore
+from proxy.limits.model import Charge, Claim, Decision, Subtotal
+from proxy.limits.periods import Period
+from proxy.limits.tenant_state import Reservation, TenantState
+from proxy.usage import UNLIMITED
+
+
+def steady_clock_ms() -> int:
+    return time.monotonic_ns() // 1_000_000
+
+
+class Backend(Protocol):
+    async def claim(self, reservation: Reservation, claim: Claim) -> Decision: ...
+
+    def renew(self, reservation: Reservation) -> None:
+        """Tell the store of `reservation.renewal`."""
+
+    def settle(self, reservation: Reservation, charge: Charge | None) -> None:
+        """There is no charge when no store can have granted anything."""
+
+    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None: ...
+
+    def forget(self, state: TenantState) -> None: ...
+
+
+class MemoryBackend:
+    """Limits kept in this process alone. Its holds die with it, so they need no lease."""
+
+    def __init__(self, clock: Callable[[], int]) -> None:
+        self._store = MemoryStore(UNLIMITED, clock)
+
+    async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
+        return self._store.claim(reservation.terms, reservation.request, claim)
+
+    def renew(self, reservation: Reservation) -> None:
+        if reservation.renewal:
+            self._store.claim(reservation.terms, reservation.request, reservation.renewal)
+
+    def settle(self, reservation: Reservation, charge: Charge | None) -> None:
+        if charge:
+            self._store.settle(reservation.terms, reservation.request, charge)
+
+    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None:
+        self._store.restore(tenant, period, subtotals)
+
+    def forget(self, state: TenantState) -> None:
+        self._store.forget(state.tenant)
