@@ -1,11 +1,14 @@
 """What a response showed: its visible output, and what the server claimed. wire/ gathers it; counting/ judges it."""
 
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct, field
 
 # Below this, a completion that exceeds its text by the prompt's size may as well have a stop sequence hidden in it.
 SHORTEST_TELLING_PROMPT = 8
+MAX_TOOL_CALLS = 1024  # in one choice; any more are kept as arguments of the last
+_MAX_CALL_ID_CHARS = 128
 
 
 class Finish(Enum):
@@ -24,24 +27,91 @@ class Report(Struct, gc=False):
     audio_ms: int = 0
 
 
+class ToolCall(Struct, gc=False):
+    """A call, or the piece of one that an event carries."""
+
+    name: bytearray
+    arguments: bytearray
+    id: str = ""
+    index: int | None = None  # with none, a piece that has a name begins a call, and any other continues the last
+
+    @classmethod
+    def read(cls, name: bytes, arguments: bytes, call_id: object = None, index: object = None) -> "ToolCall":
+        call_id = call_id[:_MAX_CALL_ID_CHARS] if type(call_id) is str else ""
+        return cls(bytearray(name), bytearray(arguments), call_id, index if type(index) is int else None)
+
+
+class Fragment(Struct, frozen=True, gc=False):
+    """The output in one event, or in one part of a whole answer."""
+
+    text: bytes = b""
+    reasoning: bytes = b""
+    calls: Sequence[ToolCall] = ()
+
+    def joined(self) -> bytes:
+        spoken = self.reasoning + self.text
+        return spoken + b"".join(call.name + call.arguments for call in self.calls) if self.calls else spoken
+
+
 class Choice(Struct, gc=False):
     """One generated sequence, as UTF-8, without any echo of the prompt."""
 
-    text: bytearray = field(default_factory=bytearray)  # content, refusal and tool calls
+    text: bytearray = field(default_factory=bytearray)  # content and refusal
     reasoning: bytearray = field(default_factory=bytearray)
     chunks: int = 0  # stream events that carried output; 0 for an answer that was read whole
     finish: Finish | None = None
     echoed_tokens: int = 0  # the echo of a token-id prompt, which cannot be told from output as text
+    calls: list[ToolCall] = field(default_factory=list)
+    call_bytes: int = 0  # of their names and arguments, as they were sent
 
-    def add(self, text: bytes, reasoning: bytes = b"") -> None:
+    @classmethod
+    def whole(cls, fragments: Iterable[Fragment], finish: Finish | None) -> "Choice":
+        choice = cls(finish=finish)
+        for fragment in fragments:
+            choice.add(fragment.text, fragment.reasoning, fragment.calls)
+        choice.chunks = 0
+        return choice
+
+    def add(self, text: bytes, reasoning: bytes = b"", calls: Sequence[ToolCall] = ()) -> None:
+        """One event's output."""
         self.text += text
         if reasoning:
             self.reasoning += reasoning
+        if calls:
+            for piece in calls:
+                self._add_call(piece)
         self.chunks += 1
+
+    def add_arguments(self, arguments: bytes) -> None:
+        """An event with nothing but more arguments for the last call, which must have begun."""
+        self.calls[-1].arguments += arguments
+        self.call_bytes += len(arguments)
+        self.chunks += 1
+
+    def _add_call(self, piece: ToolCall) -> None:
+        self.call_bytes += len(piece.name) + len(piece.arguments)
+        if call := self._continued_by(piece):
+            if piece.name != call.name:  # some servers repeat it with every piece
+                call.name += piece.name
+            call.arguments += piece.arguments
+        elif len(self.calls) < MAX_TOOL_CALLS:
+            self.calls.append(piece)
+        else:
+            self.calls[-1].arguments += piece.name + piece.arguments
+
+    def _continued_by(self, piece: ToolCall) -> ToolCall | None:
+        if piece.index is None:
+            return self.calls[-1] if self.calls and not piece.name else None
+        call = next((call for call in reversed(self.calls) if call.index == piece.index), None)
+        # Some servers number every call 0, and some give every piece a new id.
+        return None if call and piece.name and piece.id not in ("", call.id) else call
 
     @property
     def size(self) -> int:
-        return len(self.text) + len(self.reasoning)
+        return len(self.text) + len(self.reasoning) + self.call_bytes
+
+    def text_and_calls(self) -> bytearray:
+        return self.text + b"".join(call.name + call.arguments for call in self.calls)
 
 
 class Evidence(Struct):

@@ -56,7 +56,7 @@ class Gate:
         evidence = self._stream.evidence()
         texts = []
         for index, choice in evidence.choices.items():
-            for is_reasoning, part in ((False, choice.text), (True, choice.reasoning)):
+            for is_reasoning, part in ((False, choice.text_and_calls()), (True, choice.reasoning)):
                 if new := part[self._counted_parts.get((index, is_reasoning), 0) :]:
                     texts.append(new.decode(errors="replace"))
                     self._counted_parts[index, is_reasoning] = len(part)

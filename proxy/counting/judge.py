@@ -69,7 +69,8 @@ class Case(Struct):
 
     def texts(self) -> list[str]:
         """What to recount: each choice's reasoning, then its text."""
-        parts = (part for choice in self.evidence.choices.values() for part in (choice.reasoning, choice.text))
+        choices = self.evidence.choices.values()
+        parts = (part for choice in choices for part in (choice.reasoning, choice.text_and_calls()))
         return [part.decode(errors="replace") for part in parts]
 
     def output(self, counts: Counts) -> Output:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from proxy.evidence import Choice, Evidence, Finish, Report
+from proxy.evidence import Choice, Evidence, Finish, Fragment, Report, ToolCall
 from proxy.prompt import Media, Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
@@ -52,8 +52,7 @@ class _Generation(JsonCall):
             return Evidence(failed=True)
         if not self.choices:
             return Evidence(report=Report(0, 0))
-        text, reasoning = _read_output(line)
-        return Evidence({0: Choice(bytearray(text), bytearray(reasoning), finish=_read_finish(line))}, _report(line))
+        return Evidence({0: Choice.whole([_read_output(line)], _read_finish(line))}, _report(line))
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         return _with_counts(answer, usage)
@@ -132,10 +131,7 @@ class LineStream(Stream):
 
     def on_event(self, event: bytes) -> bytes:
         line = jsontext.load_object(self.framer.payload(event))
-        text, reasoning = _read_output(line)
-        if text or reasoning:
-            self.admit(reasoning + text)
-            self.choice().add(text, reasoning)
+        if self.take(_read_output(line)):
             self._latest = event
         if line.get("error"):
             self.seen.failed = True
@@ -166,14 +162,16 @@ def _template_arguments(fields: Fields) -> dict[str, Any]:
     return {} if think is None else {"reasoning_effort" if type(think) is str else "enable_thinking": think}
 
 
-def _read_output(line: dict[str, Any]) -> tuple[bytes, bytes]:
-    """Its text and its reasoning. A chat has them in `message`, and a generation at the top."""
+def _read_output(line: dict[str, Any]) -> Fragment:
+    """A chat has it in `message`, and a generation at the top."""
     holder = as_object(line.get("message")) or line
-    text = utf8(holder.get("content") or holder.get("response"))
-    for call in as_list(holder.get("tool_calls")):
-        function = as_object(as_object(call).get("function"))
-        text += utf8(function.get("name")) + jsontext.dumps(function.get("arguments") or {})
-    return text, utf8(holder.get("thinking"))
+    calls = [_read_call(as_object(call)) for call in as_list(holder.get("tool_calls"))]
+    return Fragment(utf8(holder.get("content") or holder.get("response")), utf8(holder.get("thinking")), calls)
+
+
+def _read_call(call: dict[str, Any]) -> ToolCall:
+    function = as_object(call.get("function"))
+    return ToolCall.read(utf8(function.get("name")), jsontext.dumps(function.get("arguments") or {}), call.get("id"))
 
 
 def _read_finish(line: dict[str, Any]) -> Finish | None:

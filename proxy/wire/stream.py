@@ -7,9 +7,8 @@ gives the client's last bytes. Output is counted only as it is passed on, so a c
 from abc import ABC, abstractmethod
 from collections import deque
 
-from proxy.evidence import Choice, Evidence
+from proxy.evidence import Choice, Evidence, Fragment
 from proxy.usage import UNLIMITED, Usage
-from proxy.wire import jsontext
 from proxy.wire.framing import Framer, Overrun
 
 MAX_OUTPUT_BYTES = 64 << 20
@@ -92,12 +91,12 @@ class Stream(ABC):
             choices[index] = Choice()
         return choices[index]
 
-    def take(self, text: object = None, reasoning: object = None) -> None:
-        """Admit and count an event's output, for an API with one choice."""
-        visible, thought = jsontext.utf8(text), jsontext.utf8(reasoning)
-        if visible or thought:
-            self.admit(thought + visible)
-            self.choice().add(visible, thought)
+    def take(self, fragment: Fragment) -> bool:
+        """Admit and count an event's output, for an API with one choice. Whether there was any."""
+        if output := fragment.joined():
+            self.admit(output)
+            self.choice().add(fragment.text, fragment.reasoning, fragment.calls)
+        return bool(output)
 
     # What an API's own stream provides.
 

@@ -118,7 +118,7 @@ def test_output_that_comes_without_deltas_is_counted_once():
     stream.feed(named("response.output_item.done", output_index=0, item={**call, "arguments": "{}"}))
     stream.feed(named("response.completed", response={"output": [{**call, "arguments": "{}"}]}))
 
-    assert stream.evidence().choices[0].text == b"zoom{}"
+    assert [(call.name, call.arguments) for call in stream.evidence().choices[0].calls] == [(b"zoom", b"{}")]
 
 
 @pytest.mark.parametrize(

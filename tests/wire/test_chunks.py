@@ -84,7 +84,8 @@ def test_reasoning_refusals_and_tool_calls_are_output():
     )
 
     [choice] = stream.evidence().choices.values()
-    assert (choice.reasoning, choice.text) == (b"Hmm.", b"No.f{}")
+    assert (choice.reasoning, choice.text) == (b"Hmm.", b"No.")
+    assert [(call.name, call.arguments) for call in choice.calls] == [(b"f", b"{}")]
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,8 @@ class Messages(JsonCall):
         message = jsontext.load_object(answer)
         if not message or message.get("error"):
             return Evidence(failed=True)
-        choice = Choice(finish=read_finish(message))
-        for text, reasoning in map(block_output, map(as_object, as_list(message.get("content")))):
-            choice.text += text
-            choice.reasoning += reasoning
+        blocks = map(as_object, as_list(message.get("content")))
+        choice = Choice.whole(map(block_output, blocks), read_finish(message))
         return Evidence({0: choice}, read_usage(as_object(message.get("usage"))))
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:

@@ -29,9 +29,9 @@ class MessageStream(Stream):
         data = jsontext.load_object(self.framer.payload(event))
         match data.get("type"):
             case "content_block_delta":
-                self._take(as_object(data.get("delta")))
+                self.take(block_output(as_object(data.get("delta"))))
             case "content_block_start":
-                self._take(as_object(data.get("content_block")))
+                self.take(block_output(as_object(data.get("content_block"))))
                 self._open(data.get("index"))
             case "content_block_stop" if type(data.get("index")) is int:
                 self._open_blocks.discard(data["index"])
@@ -47,12 +47,6 @@ class MessageStream(Stream):
             case _:
                 return event  # a ping must not let the usage go before it is judged
         return self.release() + event if self._delta else event
-
-    def _take(self, block: dict[str, Any]) -> None:
-        text, reasoning = block_output(block)
-        if text or reasoning:
-            self.admit(reasoning + text)
-            self.choice().add(text, reasoning)
 
     def _open(self, index: object) -> None:
         if len(self._open_blocks) >= MAX_OPEN_BLOCKS:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from proxy.evidence import Finish, Report
+from proxy.evidence import Finish, Fragment, Report, ToolCall
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.jsontext import count, utf8
@@ -12,12 +12,14 @@ CACHE_WRITTEN = "cache_creation_input_tokens"
 _FINISHES = {"end_turn": Finish.STOP, "stop_sequence": Finish.STOP, "max_tokens": Finish.LENGTH}
 
 
-def block_output(block: dict[str, Any]) -> tuple[bytes, bytes]:
-    """The text and the reasoning in a content block, or in a delta to one."""
-    if text := utf8(block.get("text") or block.get("partial_json")):
-        return text, b""
-    arguments = block.get("input")
-    return utf8(block.get("name")) + (jsontext.dumps(arguments) if arguments else b""), utf8(block.get("thinking"))
+def block_output(block: dict[str, Any]) -> Fragment:
+    """The output in a content block, or in a delta to one."""
+    if text := utf8(block.get("text")):
+        return Fragment(text)
+    name, given = utf8(block.get("name")), block.get("input")
+    arguments = jsontext.dumps(given) if given else utf8(block.get("partial_json"))
+    calls = [ToolCall.read(name, arguments, block.get("id"))] if name or arguments else []
+    return Fragment(b"", utf8(block.get("thinking")), calls)
 
 
 def read_finish(holder: dict[str, Any]) -> Finish | None:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from proxy.evidence import Finish, Report
+from proxy.evidence import Finish, Fragment, Report
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.framing import Framer, is_error_line
-from proxy.wire.jsontext import as_object, count
+from proxy.wire.jsontext import as_object, count, utf8
 from proxy.wire.stream import Stream
 
 _LONGEST_SECONDS = 10**7
@@ -58,10 +58,10 @@ class TranscriptStream(Stream):
     def on_event(self, event: bytes) -> bytes:
         data = jsontext.load_object(self.framer.payload(event))
         if data.get("type") == "transcript.text.delta":
-            self.take(data.get("delta"))
+            self.take(Fragment(utf8(data.get("delta"))))
         elif data.get("type") == "transcript.text.done":
             if not self.size:
-                self.take(data.get("text"))
+                self.take(Fragment(utf8(data.get("text"))))
             self.choice().finish = Finish.OTHER
             self.seen.report = read_report(data)
             self.ended, self._done = True, event

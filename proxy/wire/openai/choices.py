@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from proxy.evidence import Choice, Finish
+from proxy.evidence import Choice, Finish, Fragment, ToolCall
 from proxy.wire import jsontext
 from proxy.wire.jsontext import as_list, as_object, utf8
 
@@ -10,20 +10,20 @@ _ECHO_ENDING = 32  # bytes
 _FINISHES = {"stop": Finish.STOP, "eos_token": Finish.STOP, "stop_sequence": Finish.STOP, "length": Finish.LENGTH}
 
 
-def read_output(entry: dict[str, Any]) -> tuple[bytes, bytes]:
-    """Its text and its reasoning."""
+def read_output(entry: dict[str, Any]) -> Fragment:
     message = entry.get("delta") or entry.get("message")
     if type(message) is not dict:
-        return utf8(entry.get("text")), b""
+        return Fragment(utf8(entry.get("text")))
     content = message.get("content")
     text = utf8(content)
     if len(message) == 1 and text:
-        return text, b""
-    text += b"".join(utf8(as_object(part).get("text")) for part in as_list(content))
-    text += utf8(message.get("refusal")) + _function_text(message.get("function_call"))
-    text += b"".join(_tool_call_text(as_object(call)) for call in as_list(message.get("tool_calls")))
+        return Fragment(text)
+    text += b"".join(utf8(as_object(part).get("text")) for part in as_list(content)) + utf8(message.get("refusal"))
+    calls = [_read_call(as_object(call)) for call in as_list(message.get("tool_calls"))]
+    if function := message.get("function_call"):
+        calls.append(_read_call({"function": function, "index": 0}))
     # Servers that are changing from one name to the other send the same text under both.
-    return text, utf8(message.get("reasoning_content") or message.get("reasoning"))
+    return Fragment(text, utf8(message.get("reasoning_content") or message.get("reasoning")), calls)
 
 
 def read_finish(entry: dict[str, Any]) -> Finish | None:
@@ -40,15 +40,11 @@ def read_index(entry: dict[str, Any], position: int) -> int:
     return index if type(index) is int else position
 
 
-def _tool_call_text(call: dict[str, Any]) -> bytes:
-    return _function_text(call.get("function") or call.get("custom"))
-
-
-def _function_text(function: object) -> bytes:
-    if type(function) is not dict:
-        return b""
+def _read_call(call: dict[str, Any]) -> ToolCall:
+    function = as_object(call.get("function") or call.get("custom"))
     arguments = function.get("arguments") or function.get("input")
-    return utf8(function.get("name")) + (jsontext.dumps(arguments) if type(arguments) is dict else utf8(arguments))
+    written = jsontext.dumps(arguments) if type(arguments) is dict else utf8(arguments)
+    return ToolCall.read(utf8(function.get("name")), written, call.get("id"), call.get("index"))
 
 
 class Echo:
@@ -59,8 +55,11 @@ class Echo:
         self._token_ids = prompt if isinstance(prompt, int) else 0
         self._matched = 0
 
-    def output_of(self, text: bytes) -> bytes:
-        """What is output in the choice's next text. Changes nothing."""
+    def output_of(self, sent: Fragment) -> Fragment:
+        """What is output in the choice's next fragment. Changes nothing."""
+        return Fragment(self._after_echo(sent.text), sent.reasoning, sent.calls)
+
+    def _after_echo(self, text: bytes) -> bytes:
         expected = self._prompt[self._matched : self._matched + len(text)]
         if text.startswith(expected):
             return text[len(expected) :]

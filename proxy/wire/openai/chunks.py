@@ -145,21 +145,21 @@ class ChunkStream(Stream):
         for position, entry in enumerate(entries):
             if type(entry) is dict:
                 index = read_index(entry, position)
-                sent, reasoning = read_output(entry)
-                text = self._echo(index).output_of(sent) if self._echo_of else sent
-                output += reasoning + text
-                found.append((index, entry, sent, text, reasoning))
+                sent = read_output(entry)
+                new = self._echo(index).output_of(sent) if self._echo_of else sent
+                output += new.joined()
+                found.append((index, entry, sent, new))
         if not output and len(found) == 1 and type(usage) is dict and not read_finish(found[0][1]):
             output = UNSEEN * min(self._reports.rise(usage, found[0][0]), _MOST_UNSEEN)
         self._arriving = [index for index, *_ in found]
         self.admit(output)
         has_news = finishes = False
-        for index, entry, sent, text, reasoning in found:
+        for index, entry, sent, new in found:
             choice = self.choice(index)
             if self._echo_of:
-                self._echo(index).advance(sent, choice)
-            if text or reasoning:
-                choice.add(text, reasoning)
+                self._echo(index).advance(sent.text, choice)
+            if new.joined():
+                choice.add(new.text, new.reasoning, new.calls)
                 has_news = True
             if not choice.finish:
                 has_news = True

@@ -74,14 +74,11 @@ class Generation(JsonCall):
         evidence = Evidence(report=read_usage(as_object(document.get("usage"))))
         evidence.failed = not document or (is_error(document) and not document.get("choices"))
         for position, entry in enumerate(map(as_object, as_list(document.get("choices")))):
-            text, reasoning = read_output(entry)
-            choice = evidence.choices[position] = Choice(reasoning=bytearray(reasoning), finish=read_finish(entry))
-            if self._echoes:
-                echo = self._echo(read_index(entry, position))
-                choice.text += echo.output_of(text)
-                echo.advance(text, choice)
-            else:
-                choice.text += text
+            sent = read_output(entry)
+            echo = self._echo(read_index(entry, position)) if self._echoes else None
+            evidence.choices[position] = Choice.whole([echo.output_of(sent) if echo else sent], read_finish(entry))
+            if echo:
+                echo.advance(sent.text, evidence.choices[position])
         return evidence
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:

@@ -46,9 +46,8 @@ class Responses(JsonCall):
         response = jsontext.load_object(answer)
         if not response:
             return Evidence(failed=True)
-        text, reasoning = document.read_output(response)
         return Evidence(
-            {0: Choice(bytearray(text), bytearray(reasoning), finish=document.read_finish(response))},
+            {0: Choice.whole([document.read_output(response)], document.read_finish(response))},
             document.read_report(response),
             failed=document.has_failed(response),
             stored_id=document.read_stored_id(response) if self._stores else None,

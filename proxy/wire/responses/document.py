@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from proxy.evidence import Finish, Report
+from proxy.evidence import Finish, Fragment, Report, ToolCall
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.jsontext import as_list, as_object, count, utf8
@@ -37,17 +37,21 @@ def read_stored_id(response: dict[str, Any]) -> str | None:
     return response_id if type(response_id) is str and response.get("store") is not False else None
 
 
-def read_output(response: dict[str, Any]) -> tuple[bytes, bytes]:
-    """Its text and its reasoning."""
-    outputs = [item_output(as_object(item)) for item in as_list(response.get("output"))]
-    return b"".join(text for text, _ in outputs), b"".join(reasoning for _, reasoning in outputs)
+def read_output(response: dict[str, Any]) -> Fragment:
+    items = [item_output(as_object(item)) for item in as_list(response.get("output"))]
+    return Fragment(
+        b"".join(item.text for item in items),
+        b"".join(item.reasoning for item in items),
+        [call for item in items for call in item.calls],
+    )
 
 
-def item_output(item: dict[str, Any]) -> tuple[bytes, bytes]:
+def item_output(item: dict[str, Any]) -> Fragment:
     if item.get("type") == "reasoning":
-        return b"", _parts_text(item.get("content")) or _parts_text(item.get("summary"))
-    written = b"".join(utf8(item.get(key)) for key in ("name", "arguments", "input", "code"))
-    return _parts_text(item.get("content")) + written, b""
+        return Fragment(reasoning=_parts_text(item.get("content")) or _parts_text(item.get("summary")))
+    name, arguments = utf8(item.get("name")), b"".join(utf8(item.get(key)) for key in ("arguments", "input", "code"))
+    calls = [ToolCall.read(name, arguments, item.get("call_id"))] if name or arguments else []
+    return Fragment(_parts_text(item.get("content")), calls=calls)
 
 
 def _parts_text(parts: object) -> bytes:

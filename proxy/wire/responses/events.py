@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from proxy.evidence import Fragment, ToolCall
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.dialects import OPENAI, broken_stream
@@ -43,11 +44,13 @@ class ResponseStream(Stream):
         return event
 
     def _on_delta(self, event_type: str, data: Event) -> None:
-        text = utf8(data.get("delta"))
-        if not DELTAS[event_type].is_reasoning:
-            self._take(text, b"")
+        text, kind = utf8(data.get("delta")), DELTAS[event_type]
+        if not kind.parts:
+            self.take(Fragment(calls=[ToolCall.read(b"", text)]))
+        elif not kind.is_reasoning:
+            self.take(Fragment(text))
         elif self._reasoning_type in ("", event_type):  # a summary beside the reasoning itself was not generated twice
-            self._take(b"", text)
+            self.take(Fragment(reasoning=text))
             self._reasoning_type = event_type
         else:
             self.admit(text)
@@ -56,11 +59,11 @@ class ResponseStream(Stream):
     def _on_structure(self, event_type: str, data: Event, size: int) -> None:
         item = as_object(data.get("item"))
         if event_type == "response.output_item.added":
-            self._take(utf8(item.get("name")), b"")
+            self.take(Fragment(calls=[ToolCall.read(utf8(item.get("name")), b"", item.get("call_id"))]))
             self._items.begin(data, size)
         elif event_type == "response.output_item.done":
             if not self._items.had_deltas(data):
-                self._take(*document.item_output({**item, "name": ""} if self._items.was_begun(data) else item))
+                self.take(document.item_output({**item, "name": ""} if self._items.was_begun(data) else item))
             self._items.end(data, size)
         elif type(response := data.get("response")) is dict:
             self._describe(response)
@@ -69,17 +72,12 @@ class ResponseStream(Stream):
 
     def _on_last(self, event_type: str, response: dict[str, Any]) -> None:
         if not self.size:
-            self._take(*document.read_output(response))
+            self.take(document.read_output(response))
         self._describe(response)
         self.seen.report = document.read_report(response)
         self.seen.failed |= event_type == "response.failed" or document.has_failed(response)
         self.choice().finish = None if self.seen.failed else document.read_finish(response)
         self.ended = True
-
-    def _take(self, text: bytes, reasoning: bytes) -> None:
-        if text or reasoning:
-            self.admit(reasoning + text)
-            self.choice().add(text, reasoning)
 
     def _describe(self, response: dict[str, Any]) -> None:
         self._response.update(response)
