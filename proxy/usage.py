@@ -107,6 +107,15 @@ class Record(Struct, kw_only=True, gc=False):
     ttft_ms: int | None = None
     duration_ms: int = 0
     tally: str = ""  # the running total in the limiter that this record was added to
+    user: str = ""  # the tenant's own end user
+    tags: tuple[str, ...] = ()
+    requested_model: str = ""  # as the client spelled it
+    request_id: str = ""  # the client's x-request-id
+    upstream_id: str = ""  # the server's id for its answer
+    queue_ms: int = 0  # spent waiting for a server to have room
+    prices: Tariff | None = None  # None in records from before prices were kept
+    credit_span: int = 0  # if it was paid from credit, the start of the span of credit in which it was admitted
+    late_for: str = ""  # if it reached the ledger after its month was closed, the month whose statement has it
 
 
 class Audit(Struct, kw_only=True, gc=False):
