@@ -7,11 +7,12 @@ from msgspec import Struct, field
 
 
 class Media(Struct, frozen=True):
-    """An image, sound or file in a prompt. Its bytes are not kept, and a URL is never fetched."""
+    """An image, sound or file in a prompt. A URL is never fetched."""
 
     kind: Literal["image", "audio", "video", "file"]
     size: int = 0  # decoded bytes; 0 for a URL
-    head: bytes = b""  # the first decoded bytes, where formats state their dimensions or byte rate
+    head: bytes | memoryview = b""  # an image's first bytes; all of a sound's, until it has been measured
+    length_ms: int = 0  # a sound's, once it has been measured
 
 
 class Prompt(Struct, kw_only=True):

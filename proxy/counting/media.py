@@ -1,9 +1,11 @@
 """The per-model rule for the tokens of images, sounds and files. No URL is ever fetched."""
 
+import io
+from collections.abc import Sequence
 from math import ceil
 
 from proxy.config.schema import Model
-from proxy.counting import images, sounds
+from proxy.counting import sounds
 from proxy.prompt import Media
 
 UNSEEN_IMAGE = (1024, 1024)
@@ -23,12 +25,24 @@ def tokens(media: Media, model: Model) -> int:
 def audio_ms(media: Media) -> int:
     if not media.size:
         return UNSEEN_AUDIO_MS
-    return max(1, round(sounds.seconds(media.head, media.size) * 1000))
+    return media.length_ms or max(1, round(sounds.seconds(media.head, media.size) * 1000))
 
 
-def _image_tokens(head: bytes, model: Model) -> int:
+def measured(attached: Sequence[Media]) -> list[Media]:
+    """The same media, with each sound's length in place of its bytes. It reads them, so it is for a thread."""
+    return [Media("audio", item.size, length_ms=audio_ms(item)) if item.kind == "audio" else item for item in attached]
+
+
+def _image_tokens(head: bytes | memoryview, model: Model) -> int:
     if model.image_tokens is not None:
         return model.image_tokens
-    width, height = images.dimensions(head) or UNSEEN_IMAGE
+    width, height = _dimensions(head)
     patch = model.image_patch_pixels
     return min(ceil(width / patch) * ceil(height / patch), MAX_IMAGE_TOKENS)
+
+
+def _dimensions(head: bytes | memoryview) -> tuple[int, int]:
+    import imagesize  # type: ignore[import-untyped]  # loaded with the first image
+
+    width, height = imagesize.get(io.BytesIO(head))
+    return (width, height) if 0 < width < 2**32 and 0 < height < 2**32 else UNSEEN_IMAGE

@@ -5,7 +5,6 @@ Servers disagree on repeated keys, on keys in another letter case (Go matches th
 """
 
 import base64
-import binascii
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -111,10 +110,13 @@ class Fields:
         if not start and ":" in source[:16]:
             return Media(kind)
         length = self._hollowed.full_length(source) if self._hollowed else len(source)
-        encoded = "".join(source[start : KEPT_BYTES + len(MARK)].partition(MARK)[0].split())
         try:
+            if kind == "audio":
+                sound = base64.b64decode((self._hollowed.full_text(source) if self._hollowed else source)[start:])
+                return Media(kind, len(sound), sound)
+            encoded = "".join(source[start : KEPT_BYTES + len(MARK)].partition(MARK)[0].split())
             head = base64.b64decode(encoded[: len(encoded) // 4 * 4])
-        except (binascii.Error, ValueError):
+        except ValueError:
             head = b""  # the upstream will say what is wrong with it; its size still counts
         return Media(kind, (length - start) * 3 // 4, head)
 

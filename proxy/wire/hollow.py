@@ -6,6 +6,7 @@ So the middle of each long base64 string is lifted out before parsing, and put b
 import re
 import secrets
 
+from proxy.wire import jsontext
 from proxy.wire.jsontext import Piece
 
 KEPT_BYTES = 96 * 1024  # enough for a JPEG's metadata, which comes before its dimensions
@@ -48,6 +49,13 @@ class Hollowed:
         head, number, _ = text.rsplit(MARK, 2)
         self._measured.add(int(number))
         return len(head) + len(self._holes[int(number)])
+
+    def full_text(self, text: str) -> str:
+        """A string from the skeleton as it is in the body."""
+        if not text.endswith(MARK):
+            return text
+        head, number, _ = text.rsplit(MARK, 2)
+        return head + str(jsontext.loads(b'"%b"' % self._holes[int(number)]))
 
     @property
     def hides_text(self) -> bool:

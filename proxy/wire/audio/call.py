@@ -19,7 +19,6 @@ from proxy.wire.jsontext import Piece, utf8
 from proxy.wire.openai.chunks import ChunkStream, View
 from proxy.wire.stream import Stream
 
-_HEAD_BYTES = 64 * 1024
 _CAP = "max_completion_tokens"  # vLLM's; it bounds each 30 seconds of sound, so it is no bound on the whole
 _SUBTITLE_MARKUP = re.compile(rb"\AWEBVTT.*\n|^(?:\d+\r?\n)?[\d:.,]+ --> .*\n", re.MULTILINE)
 
@@ -34,7 +33,7 @@ class Transcription(Call):
         if len(files) != 1 or not files[0]:
             raise bad_request("'file' is required: one part that holds the audio.", "file")
         hint = form.text("prompt")
-        sound = Media("audio", len(files[0]), bytes(files[0][:_HEAD_BYTES]))
+        sound = Media("audio", len(files[0]), files[0])
         self.prompt = prompts.plain([hint] if hint else [], [sound])
         self.stream = form.flag("stream")
         self._format = form.text("response_format") or "json"
