@@ -6,13 +6,13 @@ from proxy.accounting import Books
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.counting import Counter
+from proxy.directory import Directory
 from proxy.gateway import Gateway
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
 from proxy.metrics import Metrics, State, UpstreamState
 from proxy.services import Services
 from proxy.stored import StoredResponses
-from proxy.tenants import Tenants
 from proxy.upstreams import Pool
 
 
@@ -25,7 +25,7 @@ class App:
         self.metrics = Metrics(config)
         self._services = Services(
             config=config,
-            tenants=Tenants(config),
+            directory=Directory(config),
             pool=self.pool,
             counter=self.counter,
             limiter=self.limiter,
@@ -61,7 +61,7 @@ class App:
 
     async def reconfigure(self, config: Config) -> None:
         """Open requests keep their terms. If this raises, the old config is still in force."""
-        tenants = Tenants(config)
+        directory = Directory(config)
         await self.counter.reconfigure(config)
         try:
             self.pool.reconfigure(config)
@@ -70,7 +70,7 @@ class App:
             raise
         self.limiter.reconfigure(config)
         self.metrics.reconfigure(config)
-        self._services.config, self._services.tenants = config, tenants
+        self._services.config, self._services.directory = config, directory
 
     async def close(self) -> None:
         await self.drain(0)

@@ -20,6 +20,8 @@ class Caller:
     observe_only: bool = False
     invented: bool = False  # the client chose this name, by its key; so it must not become a metric label
     admin: bool = False
+    owner: bool = False  # an admin who may also change things
+    manages_keys: bool = False
 
     def may_use(self, model: str) -> bool:
         """Ollama answers to a name with and without :latest, so the two are one model."""

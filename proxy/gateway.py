@@ -69,7 +69,7 @@ class Gateway:
                 return web.Response(status=204)
             if route is None and f"{request.method} {path}" not in services.config.passthrough:
                 raise _no_such_route(request.method, path)
-            caller = services.tenants.identify(request.headers, request.remote)
+            caller = services.directory.identify(request.headers, request.remote)
             if isinstance(route, Metered):
                 ticket = Ticket(caller, path, request.headers, headers.credentials(request, caller, services))
                 return await meter(request, route, ticket, self._books)

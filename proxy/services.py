@@ -1,21 +1,21 @@
-"""The long-lived parts that requests use. A reload replaces `config` and `tenants`; the rest reconfigure in place."""
+"""The long-lived parts that requests use. A reload replaces `config` and `directory`; the rest reconfigure in place."""
 
 from dataclasses import dataclass
 
 from proxy.config import Config
 from proxy.counting import Counter
+from proxy.directory import Directory
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
 from proxy.metrics import Metrics
 from proxy.stored import StoredResponses
-from proxy.tenants import Tenants
 from proxy.upstreams import Pool
 
 
 @dataclass(slots=True)
 class Services:
     config: Config
-    tenants: Tenants
+    directory: Directory
     pool: Pool
     counter: Counter
     limiter: Limiter

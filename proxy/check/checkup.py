@@ -9,7 +9,7 @@ from proxy.check.findings import Finding, Section, ok, problem, warning
 from proxy.check.server import ServerCheck
 from proxy.config import Config, ConfigError, Redis, warnings
 from proxy.counting import Counter, TokenizerError
-from proxy.tenants import Tenants
+from proxy.directory import Directory
 from proxy.upstreams import Pool, Upstream
 from proxy.upstreams.catalog import other_spelling
 
@@ -80,7 +80,7 @@ async def _fleet(config: Config, counter: Counter, options: Options) -> AsyncIte
         yield Section("Upstreams", [problem(str(error))])
         return
     key = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
-    credentials = key if Tenants(config).forwards_credentials else None
+    credentials = key if Directory(config).forwards_credentials else None
     turns = asyncio.Semaphore(SERVERS_AT_ONCE)
 
     async def check(upstream: Upstream) -> list[Section]:

@@ -1,16 +1,12 @@
 """`tallygate keys`"""
 
-import hashlib
 import json
 import re
-import secrets
 
 import click
 
 from proxy.config import LONGEST_NAME, is_name
-from proxy.tenants import fingerprint
-
-_RANDOM_BYTES = 24
+from proxy.directory.credentials import digest_of, fingerprint, new_key
 
 
 @click.group("keys")
@@ -26,8 +22,8 @@ def new(tenant: str, as_json: bool) -> None:
     tenant = tenant.strip()
     if not is_name(tenant):
         raise click.BadParameter(f"must be 1 to {LONGEST_NAME} printable characters", param_hint="TENANT")
-    key = f"sk-tg-{secrets.token_hex(_RANDOM_BYTES)}"
-    digest = hashlib.sha256(key.encode()).digest()
+    key = new_key()
+    digest = digest_of(key)
     hashed, key_id = f"sha256:{digest.hex()}", fingerprint(digest)
     if as_json:
         click.echo(json.dumps({"tenant": tenant, "key": key, "key_id": key_id, "hash": hashed}))

@@ -4,29 +4,53 @@ from proxy.config.crosschecks import warnings
 from proxy.config.loading import for_upstream, load, load_for_reports, parse
 from proxy.config.locations import Address, address
 from proxy.config.problems import ConfigError
-from proxy.config.schema import Config, Key, Ledger, Limits, Log, Model, Plan, Redis, Tenant, Tls, Upstream
+from proxy.config.schema import (
+    AdminKey,
+    Config,
+    Key,
+    KeyTerms,
+    Ledger,
+    Limits,
+    Log,
+    Model,
+    Plan,
+    Redis,
+    Section,
+    Tenant,
+    TenantTerms,
+    Tls,
+    Upstream,
+)
+from proxy.config.sections import SectionError, as_written, read_section
 from proxy.config.values import LONGEST_NAME, is_name
 
 __all__ = [
     "LONGEST_NAME",
     "Address",
+    "AdminKey",
     "Config",
     "ConfigError",
     "Key",
+    "KeyTerms",
     "Ledger",
     "Limits",
     "Log",
     "Model",
     "Plan",
     "Redis",
+    "Section",
+    "SectionError",
     "Tenant",
+    "TenantTerms",
     "Tls",
     "Upstream",
     "address",
+    "as_written",
     "for_upstream",
     "is_name",
     "load",
     "load_for_reports",
     "parse",
+    "read_section",
     "warnings",
 ]

@@ -48,9 +48,8 @@ def _line(path: KeyPath, lines: Mapping[KeyPath, int]) -> int:
     return next((lines[path[:length]] for length in range(len(path), 0, -1) if path[:length] in lines), 0)
 
 
-def dotted(path: KeyPath) -> str:
+def dotted(path: KeyPath, section: type[Section] = Config) -> str:
     """The path as people write it, without any part that could be a key which slipped into a name's place."""
-    section: type[Section] = Config
     worded, named = "", False
     for part in path:
         if isinstance(part, int):
@@ -88,8 +87,7 @@ def _types_in(annotation: object) -> Iterator[object]:
         yield from _types_in(argument)
 
 
-def _section_at(path: KeyPath) -> type[Section]:
-    section: type[Section] = Config
+def _section_at(path: KeyPath, section: type[Section]) -> type[Section]:
     named = False
     for part in path:
         if named:
@@ -103,21 +101,21 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1)), None)
 
 
-def from_validation(error: ValidationError) -> list[Problem]:
+def from_validation(error: ValidationError, root: type[Section] = Config) -> list[Problem]:
     details = error.errors(include_url=False, include_input=False)
     meant = {
-        (*detail["loc"][:-1], nearest(str(detail["loc"][-1]), _section_at(detail["loc"][:-1]).model_fields))
+        (*detail["loc"][:-1], nearest(str(detail["loc"][-1]), _section_at(detail["loc"][:-1], root).model_fields))
         for detail in details
         if detail["type"] == "extra_forbidden"
     }
     return [
-        Problem(tuple(part for part in detail["loc"] if part != "[key]"), _message(detail))
+        Problem(tuple(part for part in detail["loc"] if part != "[key]"), _message(detail, root))
         for detail in details
         if not (detail["type"] == "missing" and detail["loc"] in meant)  # one typo is one problem
     ]
 
 
-def _message(detail: ErrorDetails) -> str:
+def _message(detail: ErrorDetails, root: type[Section]) -> str:
     path, context = detail["loc"], detail.get("ctx", {})
     match detail["type"]:
         case "value_error":
@@ -125,11 +123,11 @@ def _message(detail: ErrorDetails) -> str:
         case "missing":
             return "is missing; add it"
         case "extra_forbidden" | "invalid_key":
-            return _unknown_key(str(path[-1]), _section_at(path[:-1]))
+            return _unknown_key(str(path[-1]), _section_at(path[:-1], root))
         case "literal_error":
             return f"must be {context['expected']}"
         case "model_type":
-            return f"must be a section of `key: value` lines, with keys from: {_keys(_section_at(path))}"
+            return f"must be a section of `key: value` lines, with keys from: {_keys(_section_at(path, root))}"
         case "dict_type":
             return "must be a section with one `name:` line for each entry, and no dashes"
     return detail["msg"]

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from datetime import UTC, tzinfo
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +50,7 @@ from proxy.config.values import (
     TimeZone,
     TokenPrice,
     Workers,
+    at_most,
 )
 from proxy.usage import Tariff
 
@@ -100,13 +101,19 @@ class Plan(Section):
     observe_only: Flag | None = None
 
 
-class Key(Section):
-    shorthand = "key"
+class KeyTerms(Section):
     never_blank = "expires"
 
-    key: TenantKey = Field(repr=False)
+    name: Name | None = None
     expires: Expiry | None = None  # in the config's time zone, if it has none of its own
     limits: Limits | None = None
+    manages_keys: Flag = False  # its holder may make and revoke its tenant's keys
+
+
+class Key(KeyTerms):
+    shorthand = "key"
+
+    key: TenantKey = Field(repr=False)
 
     @property
     def digest(self) -> bytes:
@@ -115,9 +122,19 @@ class Key(Section):
         return hashlib.sha256(self.key.encode()).digest()
 
 
-class Tenant(Plan):
-    keys: Annotated[list[Key], AS_LIST] = Field(default_factory=list)
+class AdminKey(Key):
+    role: Annotated[Literal["reader", "owner"], ANY_CASE] = "reader"
+
+
+class TenantTerms(Plan):
     plan: Name | None = None
+    display_name: Name | None = None
+    metadata: Annotated[dict[Name, Name], at_most(32)] = Field(default_factory=dict)
+    suspended: Flag = False
+
+
+class Tenant(TenantTerms):
+    keys: Annotated[list[Key], AS_LIST] = Field(default_factory=list)
 
 
 class TenantHeader(Section):
@@ -161,6 +178,7 @@ class Upstream(Section):
     continuous_usage: Flag | None = None  # None: ask the servers that are known to support it
     ca_file: Location | None = None
     capacity: Count | None = None
+    draining: Flag = False
 
 
 class Routing(Section):
@@ -228,7 +246,7 @@ class Config(Section):
     default_plan: Name | None = None
     tenants: dict[Name, Tenant] | None = None
     tenant_header: TenantHeader | None = None
-    admin_keys: Annotated[list[Key], AS_LIST] = []
+    admin_keys: Annotated[list[AdminKey], AS_LIST] = []
     observe_only: Flag = False
     time_zone: TimeZone = "UTC"
     currency: Currency = "usd"
@@ -247,11 +265,15 @@ class Config(Section):
     def zone(self) -> tzinfo:
         return UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone)
 
+    def timestamp(self, moment: datetime) -> float:
+        """A moment that was written with no offset is in `time_zone`."""
+        return moment.replace(tzinfo=moment.tzinfo or self.zone).timestamp()
+
     @cached_property
     def keyring(self) -> Mapping[bytes, tuple[str | None, Key]]:
         """Every key by its SHA-256, with its tenant's name, or None for an admin key."""
-        owners = [(name, tenant.keys) for name, tenant in (self.tenants or {}).items()]
-        return {key.digest: (name, key) for name, keys in [*owners, (None, self.admin_keys)] for key in keys}
+        held = {key.digest: (name, key) for name, tenant in (self.tenants or {}).items() for key in tenant.keys}
+        return held | {key.digest: (None, key) for key in self.admin_keys}
 
 
 _PLAIN_MODEL = Model.model_construct()

@@ -5,13 +5,13 @@ a message quotes one only if it is plainly a number.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from datetime import date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 LARGEST_COUNT = 10**15  # Redis's Lua counts in doubles, which are exact up to 9 * 10^15
 LONGEST_NAME = 256
@@ -220,6 +220,15 @@ def _currency(value: object) -> str:
 def _listed(value: object) -> Any:
     """One value stands for a list of one."""
     return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def at_most(most: int) -> AfterValidator:
+    def bounded(entries: Sized) -> Sized:
+        if len(entries) > most:
+            raise ValueError(f"has {len(entries):,} entries, and may have at most {most}")
+        return entries
+
+    return AfterValidator(bounded)
 
 
 AS_LIST = BeforeValidator(_listed)

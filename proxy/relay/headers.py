@@ -25,7 +25,7 @@ _PREFLIGHT_SECONDS = "600"
 
 def credentials(request: web.BaseRequest, caller: Caller, services: Services) -> dict[str, str]:
     """The client's, where they are meant for the upstream."""
-    if caller.admin or not services.tenants.forwards_credentials:
+    if caller.admin or not services.directory.forwards_credentials:
         return {}
     return {name: value for name in _CREDENTIALS if (value := request.headers.get(name)) is not None}
 

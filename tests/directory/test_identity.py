@@ -8,15 +8,15 @@ import pytest
 from multidict import CIMultiDict
 
 from proxy.config import parse
+from proxy.directory import Directory
 from proxy.refusal import Refusal
-from proxy.tenants import Tenants
 
 GATEWAY = {"name": "X-Tenant", "trusted": ["10.0.0.0/8", "::1"]}
 FREE = {"plans": {"free": {"limits": {"requests_per_minute": 3}}}, "default_plan": "free"}
 
 
 def tenants_of(clock=lambda: 0.0, **settings):
-    return Tenants(parse({"upstreams": [{"name": "a", "url": "gpu:1"}], **settings}, Path()), clock)
+    return Directory(parse({"upstreams": [{"name": "a", "url": "gpu:1"}], **settings}, Path()), clock)
 
 
 def holder(tenants, key):
@@ -162,7 +162,14 @@ def test_a_malformed_or_doubled_name_is_refused(names):
     assert refusal(tenants_of(tenant_header=GATEWAY, **FREE), headers, "::1").code == "invalid_tenant"
 
 
-def test_callers_covers_every_tenant_and_key():
-    tenants = tenants_of(tenants={"acme": {"keys": ["a", "b"]}, "keyless": {}}, admin_keys=["root"])
-    expected = [("acme", sha256("a")[:16]), ("acme", sha256("b")[:16]), ("keyless", "")]
-    assert [(caller.tenant, caller.key_id) for caller in tenants.callers()] == expected
+def test_an_admin_key_is_an_owners_only_if_the_file_says_so():
+    tenants = tenants_of(admin_keys=["sk-r", {"key": "sk-o", "role": "Owner"}], tenants={"acme": {"keys": "sk-a"}})
+    assert [holder(tenants, key).owner for key in ("sk-r", "sk-o", "sk-a")] == [False, True, False]
+
+
+@pytest.mark.parametrize("headers", [{"api-key": "sk-a"}, {"x-tenant": "acme"}])
+def test_a_suspended_tenant_is_refused_however_it_is_named(headers):
+    tenants = tenants_of(tenant_header=GATEWAY, tenants={"acme": {"keys": "sk-a", "suspended": True}})
+    with pytest.raises(Refusal) as raised:
+        tenants.identify(CIMultiDict(headers), "::1")
+    assert (raised.value.status, raised.value.code, raised.value.final) == (403, "tenant_suspended", True)

@@ -1,0 +1,11 @@
+"""Who is asking, and on what terms: the config file's tenants, and what the management API has stored.
+
+entry      one stored fact: a tenant, a plan, a key, a revocation. It has a kind, and a name within that kind
+revision   the number of a change. A change puts and removes entries, and has one line in the audit log
+Directory  the file and the entries as of one revision. It is immutable and has no I/O
+"""
+
+from proxy.directory.credentials import fingerprint
+from proxy.directory.directory import Directory
+
+__all__ = ["Directory", "fingerprint"]

@@ -1,0 +1,128 @@
+"""What the management API stores. A new kind of entry is a class here, and needs no migration.
+
+An entry is kept as JSON under its `kind`, so released kinds and fields keep their names and new fields have defaults.
+`settings` are a section of the config file as it would be written there, and are read by the file's own rules.
+"""
+
+from __future__ import annotations  # HashTrieMap is generic only to a type checker
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar, cast
+
+from msgspec import Struct
+from rpds import HashTrieMap
+
+
+class Entry(Struct, frozen=True, kw_only=True, gc=False):
+    kind: ClassVar[str]
+
+    name: str
+    tenant: str = ""  # that it belongs to
+    created_ms: int
+
+
+class StoredTenant(Entry, frozen=True, kw_only=True):
+    kind = "tenant"
+
+    settings: dict[str, Any]
+    archived_ms: int | None = None
+
+
+class StoredPlan(Entry, frozen=True, kw_only=True):
+    kind = "plan"
+
+    settings: dict[str, Any]
+
+
+class StoredKey(Entry, frozen=True, kw_only=True):
+    """Named by the key's id."""
+
+    kind = "key"
+
+    sha256: str
+    settings: dict[str, Any]
+
+
+class Revocation(Entry, frozen=True, kw_only=True):
+    """Named by the id of a key, which may be one of the file's."""
+
+    kind = "revocation"
+
+    from_ms: int = 0  # the end of a rotation's overlap. 0 is at once, whatever a replica's clock says
+
+
+class Suspension(Entry, frozen=True, kw_only=True):
+    """Named by a tenant of the file. A stored tenant has `suspended` among its settings."""
+
+    kind = "suspension"
+
+
+class LimitRaise(Entry, frozen=True, kw_only=True):
+    """Limits that stand in for the tenant's own for a while."""
+
+    kind = "raise"
+
+    limits: dict[str, Any]
+    expires_ms: int
+    note: str | None = None
+
+
+class Drain(Entry, frozen=True, kw_only=True):
+    """Named by an upstream."""
+
+    kind = "drain"
+
+
+KINDS: dict[str, type[Entry]] = {each.kind: each for each in Entry.__subclasses__()}
+
+E = TypeVar("E", bound=Entry)
+
+
+class Edit(Struct, frozen=True, gc=False):
+    kind: str
+    name: str
+    entry: Entry | None  # None removes it
+
+
+_NONE: HashTrieMap[str, Any] = HashTrieMap()
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Hash tries share what an edit leaves alone, so it costs the same however many entries there are."""
+
+    revision: int = 0
+    _by_kind: dict[str, HashTrieMap[str, Entry]] = field(default_factory=dict)
+    _by_tenant: HashTrieMap[tuple[str, str], HashTrieMap[str, Entry]] = field(default_factory=HashTrieMap)
+
+    def get(self, kind: type[E], name: str) -> E | None:
+        return cast(E | None, self._by_kind.get(kind.kind, _NONE).get(name))
+
+    def all(self, kind: type[E]) -> Iterator[E]:
+        return cast(Iterator[E], iter(self._by_kind.get(kind.kind, _NONE).values()))
+
+    def count(self, kind: type[Entry]) -> int:
+        return len(self._by_kind.get(kind.kind, _NONE))
+
+    def of_tenant(self, kind: type[E], tenant: str) -> list[E]:
+        """Oldest first."""
+        found = self._by_tenant.get((kind.kind, tenant), _NONE).values()
+        return cast(list[E], sorted(found, key=lambda entry: (entry.created_ms, entry.name)))
+
+    def replaced_by(self, edit: Edit) -> Entry | None:
+        return self._by_kind.get(edit.kind, _NONE).get(edit.name)
+
+    def edited(self, edits: Iterable[Edit], revision: int) -> Entries:
+        by_kind, by_tenant = dict(self._by_kind), self._by_tenant
+        for edit in edits:
+            named = by_kind.get(edit.kind, _NONE)
+            if (old := named.get(edit.name)) and old.tenant:
+                place = edit.kind, old.tenant
+                rest = by_tenant[place].discard(edit.name)
+                by_tenant = by_tenant.insert(place, rest) if rest else by_tenant.discard(place)
+            if (new := edit.entry) and new.tenant:
+                place = edit.kind, new.tenant
+                by_tenant = by_tenant.insert(place, by_tenant.get(place, _NONE).insert(edit.name, new))
+            by_kind[edit.kind] = named.insert(edit.name, new) if new else named.discard(edit.name)
+        return Entries(revision, by_kind, by_tenant)
