@@ -61,7 +61,7 @@ class Account:
 
     async def reserve(self) -> None:
         ticket, call, services = self.ticket, self.call, self._services
-        self._own_cap = call.binding_cap(lambda: services.pool.serving(call.model).kind)
+        self._own_cap = call.binding_cap(services.pool.serving(call.model).profile)
         likely, at_most = self._recounts.guess()
         ask = Ask(
             id=ticket.id,

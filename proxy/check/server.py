@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from proxy.catalog.profiles import UNKNOWN, recognised
 from proxy.check.diagnosis import diagnose
 from proxy.check.findings import Finding, Section, ok, problem, warning
 from proxy.check.interview import Interviewer
@@ -10,7 +11,7 @@ from proxy.check.sample import Sample
 from proxy.counting import Counter
 from proxy.refusal import Refusal
 from proxy.upstreams import Pool, Upstream
-from proxy.upstreams.catalog import MAX_LISTING, UNKNOWN, kind_by_headers, other_spelling, read_catalog
+from proxy.upstreams.catalog import MAX_LISTING, other_spelling, read_catalog
 from proxy.upstreams.failure import Failure, Fault
 from proxy.upstreams.probe import MODELS
 
@@ -59,8 +60,8 @@ class ServerCheck:
             findings.append(problem(f"It is not ready ({sample.complaint})."))
             return False
         catalog = upstream.catalog = read_catalog(answer.body, answer.headers) if answer.status == 200 else None
-        upstream.recognise(catalog.kind if catalog else kind_by_headers(answer.headers))
-        looks = "answers" if upstream.kind == UNKNOWN else f"looks like {upstream.kind}"
+        upstream.recognise(catalog.kind if catalog else recognised({}, answer.headers).kind)
+        looks = "answers" if upstream.profile is UNKNOWN else f"looks like {upstream.kind}"
         lists = f"lists {_some(list(catalog.entries))}" if catalog else f"has no model list at {MODELS}"
         findings.append(ok(f"It {looks}, and {lists}."))
         return True
@@ -72,8 +73,7 @@ class ServerCheck:
             return [model for model in self.only_models if takes_any or _among(model, upstream.models)]
         if not upstream.models:
             findings.append(problem("It has no model to try.", "Load one, or name it with --model or under `models`."))
-        # Ollama loads a model in order to answer, which may evict one that is in use.
-        most = 1 if upstream.kind == "ollama" and upstream.settings.models is None else MOST_MODELS
+        most = 1 if upstream.profile.loads_on_demand and upstream.settings.models is None else MOST_MODELS
         if skipped := upstream.models[most:]:
             findings.append(warning(f"Not tried: {_some(skipped)}.", "Choose models with --model."))
         return upstream.models[:most]
@@ -81,7 +81,7 @@ class ServerCheck:
     async def _interview(self, model: str) -> list[Finding]:
         upstream = self.upstream
         if model not in self.pool.config.models:
-            model = model.removesuffix(":latest") if upstream.kind == "ollama" else model  # as clients name it
+            model = model.removesuffix(":latest") if upstream.profile.tags_names else model  # as clients name it
         interviewer = Interviewer(self.pool, upstream, model, self.credentials or {}, self.counter, self.seconds)
         interview = await interviewer.interview()
         first = interview.first

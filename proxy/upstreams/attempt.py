@@ -41,7 +41,7 @@ async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_sp
             break
         level = Level(level - 1)
     if reply.status == 200 and reply.is_stream:
-        if upstream.kind == "llama.cpp":  # it closes after every stream, while advertising keep-alive
+        if upstream.profile.closes_after_stream:
             link.do_not_reuse(response)
         if first:
             _learn(upstream, outbound, first, level)

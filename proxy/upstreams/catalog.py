@@ -6,19 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-UNKNOWN = "unknown"
-MAX_LISTING = 8 << 20
+from proxy.catalog.profiles import recognised
 
-_KINDS_BY_OWNER = {
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "llamacpp": "llama.cpp",
-    "library": "ollama",
-    "me": "llama-cpp-python",
-    "local": "transformers",
-    "organization_owner": "lm-studio",
-    "tensorrt_llm": "tensorrt-llm",
-}
+MAX_LISTING = 8 << 20
 
 Entry = dict[str, Any]
 
@@ -38,7 +28,7 @@ def read_catalog(body: bytes, headers: Mapping[str, str]) -> Catalog | None:
     entries = entries_of(document["data"], "id")
     aliases = {alias: name for name, entry in entries.items() for alias in _aliases(entry)}
     windows = {name: window for name, entry in entries.items() if (window := _window(entry))}
-    return Catalog(_kind(entries, headers), entries, aliases, windows)
+    return Catalog(recognised(entries, headers).kind, entries, aliases, windows)
 
 
 def read_document(body: bytes) -> Entry | None:
@@ -58,20 +48,6 @@ def entries_of(items: object, key: str) -> dict[str, Entry]:
 def other_spelling(name: str) -> str:
     """To Ollama, `smol` and `smol:latest` are one model."""
     return name.removesuffix(":latest") if name.endswith(":latest") else f"{name}:latest"
-
-
-def kind_by_headers(headers: Mapping[str, str]) -> str:
-    return "llama.cpp" if headers.get("Server") == "llama.cpp" else UNKNOWN
-
-
-def _kind(entries: dict[str, Entry], headers: Mapping[str, str]) -> str:
-    kinds = {_KINDS_BY_OWNER.get(str(entry.get("owned_by")), UNKNOWN) for entry in entries.values()}
-    if len(kinds) == 1 and UNKNOWN not in kinds:
-        return kinds.pop()
-    # Ollama gives a model's namespace as its owner, tags every name, and sends no Server header.
-    if entries and "Server" not in headers and all(":" in name for name in entries):
-        return "ollama"
-    return kind_by_headers(headers)
 
 
 def _aliases(entry: Entry) -> list[str]:

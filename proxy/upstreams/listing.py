@@ -7,8 +7,9 @@ import asyncio
 import json
 from collections.abc import Callable, Mapping, Sequence
 
+from proxy.catalog.profiles import UNKNOWN
 from proxy.refusal import Refusal
-from proxy.upstreams.catalog import MAX_LISTING, UNKNOWN, Entry, entries_of, other_spelling, read_catalog, read_document
+from proxy.upstreams.catalog import MAX_LISTING, Entry, entries_of, other_spelling, read_catalog, read_document
 from proxy.upstreams.failure import Failure
 from proxy.upstreams.upstream import Answer, Upstream
 
@@ -33,7 +34,7 @@ async def listing(upstreams: Sequence[Upstream], path: str, credentials: Mapping
     if len(upstreams) == 1:
         return await _of_lone(upstreams[0], path, credentials, allowed)
     tags = path == TAGS
-    asked = [upstream for upstream in upstreams if not tags or upstream.kind in ("ollama", UNKNOWN)]
+    asked = [upstream for upstream in upstreams if not tags or upstream.profile.may_speak("ollama")]
     results = await asyncio.gather(*(_of_member(upstream, path, credentials) for upstream in asked))
     union: dict[str, Entry] = {}
     for upstream, result in zip(asked, results, strict=True):
@@ -87,7 +88,7 @@ async def _fetch(upstream: Upstream, path: str, credentials: Mapping[str, str]) 
     if answer.status != 200 or document is None:
         raise Refusal(502, "upstream_error", f"The upstream {upstream.name} did not answer with a list of models.")
     # A guarded list may differ for each key, so only the server's kind is learned from it.
-    if upstream.kind == UNKNOWN and (catalog := read_catalog(answer.body, answer.headers)):
+    if upstream.profile is UNKNOWN and (catalog := read_catalog(answer.body, answer.headers)):
         upstream.recognise(catalog.kind)
     return answer.body, document
 

@@ -6,7 +6,8 @@ hold. What was learned is kept while the server is away, so its models give 502 
 
 from collections.abc import Callable
 
-from proxy.upstreams.catalog import MAX_LISTING, kind_by_headers, read_catalog
+from proxy.catalog.profiles import recognised
+from proxy.upstreams.catalog import MAX_LISTING, read_catalog
 from proxy.upstreams.failure import Failure
 from proxy.upstreams.upstream import Answer, Upstream
 
@@ -31,15 +32,14 @@ async def probe(upstream: Upstream, seconds: float, models_changed: Callable[[],
 
 
 def _path(upstream: Upstream) -> str:
-    # llama-cpp-python cuts the stream that it is serving short whenever its models are asked for.
-    return "/health" if upstream.kind == "llama-cpp-python" and upstream.healthy else MODELS
+    return (upstream.healthy and upstream.profile.health_path) or MODELS
 
 
 def _learn(upstream: Upstream, answer: Answer) -> bool:
     """True if routing is affected."""
     old = upstream.catalog
     new = read_catalog(answer.body, answer.headers) if answer.status == 200 else None
-    upstream.recognise(new.kind if new else kind_by_headers(answer.headers))
+    upstream.recognise(new.kind if new else recognised({}, answer.headers).kind)
     if new is None:
         return False
     upstream.catalog = new

@@ -6,8 +6,6 @@ from proxy.refusal import Refusal, bad_request
 from proxy.upstreams.catalog import other_spelling
 from proxy.upstreams.upstream import Upstream
 
-_ANSWERS_TO_ANY_NAME = ("llama.cpp", "llama-cpp-python")
-
 
 class Routes:
     def __init__(self, upstreams: Sequence[Upstream]) -> None:
@@ -28,7 +26,7 @@ class Routes:
             for upstream in upstreams
             if upstream.settings.models is None and (upstream.catalog is None or len(upstreams) == 1)
         ]
-        self._any_name = len(upstreams) == len(self._for_unlisted) == 1 and upstreams[0].kind in _ANSWERS_TO_ANY_NAME
+        self._any_name = len(upstreams) == len(self._for_unlisted) == 1 and upstreams[0].profile.any_name
 
     def _add(self, upstream: Upstream) -> None:
         for name, model in _names(upstream).items():
@@ -55,7 +53,7 @@ class Routes:
             return [self._by_name[pinned]]
         servers = self._all if model is None else self._servers.get(model) or self._unlisted(model)
         if native is not None and len(servers) > 1:
-            return [upstream for upstream in servers if upstream.kind == native] or servers
+            return [upstream for upstream in servers if upstream.profile.native_api == native] or servers
         return servers
 
     def _unlisted(self, model: str) -> list[Upstream]:
@@ -78,7 +76,7 @@ def _names(upstream: Upstream) -> dict[str, str]:
     aliases = upstream.catalog.aliases if upstream.catalog else {}
     names = {alias: model for alias, model in aliases.items() if model in models}
     names |= {
-        other_spelling(model): model for model in models if upstream.kind == "ollama" or model.endswith(":latest")
+        other_spelling(model): model for model in models if upstream.profile.tags_names or model.endswith(":latest")
     }
     return names | {model: model for model in models}
 
@@ -87,6 +85,6 @@ def _window(upstream: Upstream, model: str) -> int | None:
     if upstream.catalog is None:
         return None
     windows = upstream.catalog.windows
-    if upstream.kind in _ANSWERS_TO_ANY_NAME and len(upstream.catalog.entries) == 1:
+    if upstream.profile.any_name and len(upstream.catalog.entries) == 1:
         return next(iter(windows.values()), None)
     return windows.get(model)

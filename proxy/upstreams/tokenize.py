@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from proxy.catalog.profiles import profile_of
 from proxy.prompt import Prompt, ServerTokenizer
 
 log = logging.getLogger(__name__)
@@ -107,10 +108,6 @@ class _Tgi:
 
 
 _DIALECTS: dict[str, _Dialect] = {"vllm": _Vllm(), "llama.cpp": _LlamaCpp(), "tgi": _Tgi()}
-_DIALECTS_OF_KIND = {kind: [dialect] for kind, dialect in _DIALECTS.items()} | {
-    "sglang": [_DIALECTS["vllm"]],
-    "ollama": [],
-}
 
 
 class _Knowledge:
@@ -138,7 +135,7 @@ _knowledge: WeakKeyDictionary[Server, _Knowledge] = WeakKeyDictionary()
 
 def tokenizer_of(upstream: Server, model: str, credentials: Mapping[str, str]) -> ServerTokenizer | None:
     """None when the server is known to be of no help. No request is sent until something is counted."""
-    if _DIALECTS_OF_KIND.get(upstream.kind) == []:
+    if not profile_of(upstream.kind).tokenize_routes:
         return None
     known = _knowledge.get(upstream)
     if known is None:
@@ -211,7 +208,7 @@ class _Routes:
         return known.dialect
 
     async def _probe(self) -> _Dialect | None:
-        for dialect in _DIALECTS_OF_KIND.get(self._server.kind, _DIALECTS.values()):
+        for dialect in map(_DIALECTS.__getitem__, profile_of(self._server.kind).tokenize_routes):
             try:
                 _plausible(await dialect.text(self._post, _PROBE, special=False))
             except _Declined as error:

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from yarl import URL
 
 from proxy import config
+from proxy.catalog.profiles import UNKNOWN, profile_of
 from proxy.upstreams import link
-from proxy.upstreams.catalog import UNKNOWN, Catalog
+from proxy.upstreams.catalog import Catalog
 from proxy.upstreams.failure import Failure, silent
 from proxy.upstreams.health import Health
 from proxy.upstreams.injection import Injection, Level
-
-_RUNNING_COUNTS = ("vllm", "sglang")
 
 
 class Answer(NamedTuple):
@@ -31,7 +30,7 @@ class Upstream:
         self.name = settings.name
         self.url = settings.url
         self.seed = int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=8).digest())
-        self.kind = UNKNOWN
+        self.profile = UNKNOWN
         self.catalog: Catalog | None = None
         self.health = Health(self.name, changed)
         self.injection = Injection()
@@ -56,6 +55,10 @@ class Upstream:
         return f"<Upstream {self.name}>"
 
     @property
+    def kind(self) -> str:
+        return self.profile.kind
+
+    @property
     def healthy(self) -> bool:
         return self.health.up
 
@@ -76,12 +79,12 @@ class Upstream:
             return Level.NOTHING
         continuous = self.settings.continuous_usage
         if continuous is None:
-            continuous = self.kind in _RUNNING_COUNTS
+            continuous = self.profile.running_counts
         return Level.CONTINUOUS if continuous else Level.USAGE
 
     def recognise(self, kind: str) -> None:
-        if kind not in (UNKNOWN, self.kind):
-            self.kind = kind
+        if (profile := profile_of(kind)) not in (UNKNOWN, self.profile):
+            self.profile = profile
             self.injection.forget()
 
     async def exchange(

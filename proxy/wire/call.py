@@ -1,9 +1,10 @@
 """One inspected request: what the proxy must know of it, what goes upstream, and how to read the answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
 
+from proxy.catalog.profiles import Profile
 from proxy.evidence import Evidence
 from proxy.prompt import Prompt
 from proxy.usage import Usage
@@ -50,7 +51,7 @@ class Call(ABC):
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         """That answer with `usage` in place of the server's; unchanged if it has no place for one."""
 
-    def binding_cap(self, server_kind: Callable[[], str]) -> int | None:
+    def binding_cap(self, profile: Profile) -> int | None:
         """The bound that the server will really apply to each choice, for holding against a quota."""
         return self.cap
 

@@ -1,13 +1,9 @@
 """POST /v1/completions."""
 
-from collections.abc import Callable
-
+from proxy.catalog.profiles import Profile
 from proxy.wire import prompts
 from proxy.wire.fields import Fields
 from proxy.wire.openai.generation import Generation
-
-DEFAULT_CAP = 16  # OpenAI's, which these servers have too
-_HAVE_THE_DEFAULT_CAP = ("vllm", "sglang", "llama-cpp-python")
 
 
 class Completions(Generation):
@@ -20,10 +16,10 @@ class Completions(Generation):
             filled = [text + suffix if isinstance(text, str) else text for text in self._prompts]
             self.prompt = prompts.plain(filled, self.prompt.media)
 
-    def binding_cap(self, server_kind: Callable[[], str]) -> int | None:
-        if not any(self.fields.has(key) for key in self.cap_keys) and server_kind() in _HAVE_THE_DEFAULT_CAP:
-            return DEFAULT_CAP
-        return super().binding_cap(server_kind)
+    def binding_cap(self, profile: Profile) -> int | None:
+        if not any(self.fields.has(key) for key in self.cap_keys):
+            return profile.default_completion_cap
+        return super().binding_cap(profile)
 
     def _echoed(self, prompt_number: int) -> str | int:
         return self._prompts[prompt_number] if 0 <= prompt_number < len(self._prompts) else ""

@@ -1,9 +1,10 @@
 """What chat completions and completions share: choices, output caps, stream options and usage."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
+from proxy.catalog.profiles import Profile
 from proxy.evidence import Choice, Evidence
 from proxy.refusal import bad_request
 from proxy.usage import Usage
@@ -16,8 +17,6 @@ from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, r
 from proxy.wire.openai.chunks import ChunkStream, View
 from proxy.wire.openai.usage import read_usage, with_billed_usage
 from proxy.wire.stream import MAX_CHOICES, Stream
-
-_KNOW_ONLY_MAX_TOKENS = ("ollama", "llama-cpp-python")
 
 
 class Generation(JsonCall):
@@ -56,9 +55,8 @@ class Generation(JsonCall):
                 changes["stream_options"] = jsontext.assemble(own, wanted)
         return self.fields.edited(changes)
 
-    def binding_cap(self, server_kind: Callable[[], str]) -> int | None:
-        ignored = self.cap and not self.fields.raw("max_tokens") and server_kind() in _KNOW_ONLY_MAX_TOKENS
-        return None if ignored else self.cap
+    def binding_cap(self, profile: Profile) -> int | None:
+        return self.cap if self.cap and any(map(self.fields.raw, profile.cap_keys)) else None
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         view = self._view

@@ -1,0 +1,118 @@
+"""What each kind of server does. Adding a kind is one row, and no other module compares kinds.
+
+The defaults describe a server that is not recognised.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+OWN_NAME = "(the model's own name)"
+_OPENAI_CAPS = ("max_tokens", "max_completion_tokens")
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    kind: str
+
+    # How it is recognised.
+    owner: str | None = None  # `owned_by` in its model list
+    server_header: str | None = None
+
+    # Names.
+    any_name: bool = False  # with one model, it answers whatever name is asked for
+    tags_names: bool = False  # every name has a tag, and one without means the default tag
+    adapter_in_name: bool = False  # `base:adapter` picks an adapter
+    loads_on_demand: bool = False  # asking for one model may evict another
+    native_api: str | None = None  # the API of its own that it speaks beside OpenAI's
+
+    # Output caps.
+    cap_keys: tuple[str, ...] = _OPENAI_CAPS  # those that it honours in a chat
+    one_cap_key: bool = False  # it refuses a request that has two of them
+    default_completion_cap: int | None = None  # on /v1/completions, when the request has no cap
+
+    # Counts.
+    running_counts: bool = False  # it takes `continuous_usage_stats`
+    tokenize_routes: tuple[str, ...] = (
+        "vllm",
+        "llama.cpp",
+        "tgi",
+    )  # the forms to try, in order
+
+    # Connections.
+    closes_after_stream: bool = False  # while advertising keep-alive
+    health_path: str | None = None  # for a server that is disturbed by being asked for its models
+
+    def may_speak(self, native_api: str) -> bool:
+        return self.native_api == native_api or self is UNKNOWN
+
+
+UNKNOWN = Profile(kind="unknown")
+
+PROFILES = (
+    Profile(
+        kind="vllm",
+        owner="vllm",
+        default_completion_cap=16,
+        running_counts=True,
+        tokenize_routes=("vllm",),
+    ),
+    Profile(
+        kind="sglang",
+        owner="sglang",
+        any_name=True,
+        adapter_in_name=True,
+        default_completion_cap=16,
+        running_counts=True,
+        tokenize_routes=("vllm",),
+    ),
+    Profile(
+        kind="llama.cpp",
+        owner="llamacpp",
+        server_header="llama.cpp",
+        any_name=True,
+        native_api="llama.cpp",
+        cap_keys=(*_OPENAI_CAPS, "n_predict"),
+        tokenize_routes=("llama.cpp",),
+        closes_after_stream=True,
+    ),
+    Profile(
+        kind="ollama",
+        owner="library",
+        tags_names=True,
+        loads_on_demand=True,
+        native_api="ollama",
+        cap_keys=("max_tokens",),
+        tokenize_routes=(),
+    ),
+    Profile(
+        kind="llama-cpp-python",
+        owner="me",
+        any_name=True,
+        cap_keys=("max_tokens",),
+        default_completion_cap=16,
+        health_path="/health",  # it cuts a running stream short whenever its models are asked for
+    ),
+    Profile(kind="tgi", owner=OWN_NAME, any_name=True, one_cap_key=True, tokenize_routes=("tgi",)),
+    Profile(kind="tensorrt-llm", owner="tensorrt_llm", any_name=True, one_cap_key=True),
+    Profile(kind="transformers", owner="local"),
+    Profile(kind="lm-studio", owner="organization_owner"),
+)
+
+_BY_KIND = {profile.kind: profile for profile in PROFILES}
+_BY_OWNER = {profile.owner: profile for profile in PROFILES}
+
+
+def profile_of(kind: str) -> Profile:
+    return _BY_KIND.get(kind, UNKNOWN)
+
+
+def recognised(entries: Mapping[str, Mapping[str, Any]], headers: Mapping[str, str]) -> Profile:
+    """The profile of a server that lists these models, by name, and answers with these headers."""
+    owners = {OWN_NAME if (owner := str(entry.get("owned_by"))) == name else owner for name, entry in entries.items()}
+    if len(owners) == 1 and (profile := _BY_OWNER.get(owners.pop())):
+        return profile
+    if "Server" in headers:
+        return next((profile for profile in PROFILES if profile.server_header == headers["Server"]), UNKNOWN)
+    # Ollama gives a model's namespace as its owner, tags every name, and sends no Server header.
+    return _BY_KIND["ollama"] if entries and all(":" in name for name in entries) else UNKNOWN
