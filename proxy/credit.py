@@ -32,6 +32,21 @@ class Grant(Struct, frozen=True, gc=False):
     note: str = ""
 
 
+class CreditSpending(Struct, frozen=True, gc=False):
+    """All that one tally has paid from credit in one span. With no tally, all that was paid in that span."""
+
+    span: int
+    tally: str
+    cost: int
+
+
+class CreditHistory(Struct, frozen=True):
+    """What a ledger knows of one tenant's credit."""
+
+    spendings: list[CreditSpending]
+    complete: bool  # False if it comes from one replica's file, because PostgreSQL is away
+
+
 class Balance(Struct, frozen=True, gc=False):
     granted: int = 0  # less what was taken back
     spent: int = 0
