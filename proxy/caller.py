@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from proxy.config import Limits
+from proxy.config import Limits, Plan
 from proxy.refusal import Refusal
 
 
@@ -22,6 +22,9 @@ class Caller:
     admin: bool = False
     owner: bool = False  # an admin who may also change things
     manages_keys: bool = False
+    prepaid: bool = False
+    low_balance: int | None = None  # in picos
+    own_prices: tuple[Plan, ...] = ()  # its plan and then itself, where they set any price
 
     def may_use(self, model: str) -> bool:
         """Ollama answers to a name with and without :latest, so the two are one model."""

@@ -104,7 +104,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 def from_validation(error: ValidationError, root: type[Section] = Config) -> list[Problem]:
     details = error.errors(include_url=False, include_input=False)
     meant = {
-        (*detail["loc"][:-1], nearest(str(detail["loc"][-1]), _section_at(detail["loc"][:-1], root).model_fields))
+        (*detail["loc"][:-1], nearest(str(detail["loc"][-1]), _section_at(detail["loc"][:-1], root).written_keys()))
         for detail in details
         if detail["type"] == "extra_forbidden"
     }
@@ -134,13 +134,13 @@ def _message(detail: ErrorDetails, root: type[Section]) -> str:
 
 
 def _keys(section: type[Section]) -> str:
-    return ", ".join(section.model_fields)
+    return ", ".join(section.written_keys())
 
 
 def _unknown_key(key: str, section: type[Section]) -> str:
     homes = [home for home in section.model_fields if key in _inside(section, home)[0].model_fields]
     if homes:
         return f"is not a key here; it belongs under {' or '.join(f'`{home}`' for home in homes)}"
-    if meant := nearest(key, section.model_fields):
+    if meant := nearest(key, section.written_keys()):
         return f"is not a known key; did you mean `{meant}`?"
     return f"is not a known key; check its indentation. The keys here are: {_keys(section)}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from proxy.config.locations import (
     Address,
@@ -38,6 +38,7 @@ from proxy.config.values import (
     Expiry,
     Flag,
     Fraction,
+    Money,
     Name,
     Names,
     Quota,
@@ -45,6 +46,7 @@ from proxy.config.values import (
     Seconds,
     SecondsOrZero,
     Size,
+    Start,
     TenantKey,
     Text,
     TimeZone,
@@ -74,6 +76,10 @@ class Section(BaseModel):
         return {cls.shorthand: written} if cls.shorthand and isinstance(written, str | int) else written
 
     @classmethod
+    def written_keys(cls) -> list[str]:
+        return [field.alias or key for key, field in cls.model_fields.items()]
+
+    @classmethod
     def _is_left_out(cls, key: str, value: object) -> bool:
         return key in cls.model_fields and (value is None or (value == "" and not re.fullmatch(cls.never_blank, key)))
 
@@ -92,13 +98,47 @@ class Limits(Section):
     cost_per_month: Budget = None
 
 
+class Price(Section):
+    """Per million tokens, and per second of audio."""
+
+    never_blank = ".*"
+
+    input: TokenPrice = Decimal(0)
+    cached_input: TokenPrice | None = None
+    output: TokenPrice = Decimal(0)
+    audio_second: AudioPrice | None = None
+
+    @cached_property
+    def tariff(self) -> Tariff:
+        cached = self.input if self.cached_input is None else self.cached_input
+        audio = None if self.audio_second is None else int(self.audio_second * 10**9)
+        return Tariff(int(self.input * 10**6), int(cached * 10**6), int(self.output * 10**6), audio)
+
+
+class PriceChange(Price):
+    start: Start = Field(alias="from")  # in the config's time zone, if it has none of its own
+
+
+def _one_at_a_time(changes: list[PriceChange]) -> list[PriceChange]:
+    if len({change.start for change in changes}) < len(changes):
+        raise ValueError("has two changes with the same `from`; keep one of them")
+    return changes
+
+
+PriceChanges = Annotated[list[PriceChange], AS_LIST, at_most(1000), AfterValidator(_one_at_a_time)]
+
+
 class Plan(Section):
-    never_blank = "models|plan"
+    never_blank = "models|plan|prepaid"
 
     limits: Limits | None = None
     model_limits: dict[Name, Limits] = Field(default_factory=dict)
     models: Names | None = None
     observe_only: Flag | None = None
+    prepaid: Flag | None = None
+    low_balance: Money | None = None
+    prices: dict[Name, Price] = Field(default_factory=dict)
+    price_changes: dict[Name, PriceChanges] = Field(default_factory=dict)
 
 
 class KeyTerms(Section):
@@ -142,31 +182,19 @@ class TenantHeader(Section):
     trusted: Annotated[list[Network], AS_LIST]
 
 
-class Price(Section):
-    """Per million tokens, and per second of audio."""
-
-    never_blank = ".*"
-
-    input: TokenPrice = Decimal(0)
-    cached_input: TokenPrice | None = None
-    output: TokenPrice = Decimal(0)
-    audio_second: AudioPrice | None = None
-
-
 class Model(Section):
     tokenizer: TokenizerName | None = None
     price: Price = Price.model_construct()
+    price_changes: PriceChanges = []
     context_window: Count | None = None
     image_tokens: CountOrZero | None = None
     image_patch_pixels: Count = 28
     audio_tokens_per_second: CountOrZero = 25
 
-    @cached_property
+    @property
     def tariff(self) -> Tariff:
-        price = self.price
-        cached = price.input if price.cached_input is None else price.cached_input
-        audio = None if price.audio_second is None else int(price.audio_second * 10**9)
-        return Tariff(int(price.input * 10**6), int(cached * 10**6), int(price.output * 10**6), audio)
+        """Before any of `price_changes`."""
+        return self.price.tariff
 
 
 class Upstream(Section):

@@ -87,7 +87,7 @@ def _refuse_ambiguous(value: object, separator: str) -> None:
 
 def _within(number: Decimal, least: int | Decimal, most: int, unit: str = "") -> Decimal:
     if number < least:
-        raise ValueError(f"must be at least {least}{unit}")
+        raise ValueError(f"must be at least {least:,}{unit}")
     if number > most:
         raise ValueError(f"must be at most {most:,}{unit}")
     return number
@@ -106,9 +106,9 @@ def whole(
     return read
 
 
-def _money(decimals: int) -> Callable[[object], Decimal]:
+def _money(decimals: int, least: int = 0) -> Callable[[object], Decimal]:
     def read(value: object) -> Decimal:
-        amount = _within(_quantity(text(value).strip("$€£¥ "), _SCALES, "250 or 0.20"), 0, 10**12)
+        amount = _within(_quantity(text(value).strip("$€£¥ "), _SCALES, "250 or 0.20"), least, 10**12)
         if amount != round(amount, decimals):
             raise ValueError(f"has more than {decimals} decimals, so it cannot be billed exactly; round it")
         return amount
@@ -116,10 +116,10 @@ def _money(decimals: int) -> Callable[[object], Decimal]:
     return read
 
 
-def _price(decimals: int) -> Callable[[object], Decimal]:
+def _plain_money(decimals: int, least: int = 0) -> Callable[[object], Decimal]:
     def read(value: object) -> Decimal:
         _refuse_ambiguous(text(value).strip("$€£¥ "), ",")
-        return _money(decimals)(value)
+        return _money(decimals, least)(value)
 
     return read
 
@@ -185,15 +185,15 @@ def _tenant_key(value: object) -> str:
     return key.lower()
 
 
-def _expiry(value: object) -> datetime:
-    """A day means its end. The result is naive if no offset was written."""
+def _moment(value: object, days_on: int) -> datetime:
+    """A bare date means the midnight this many days on. The result is naive if no offset was written."""
     written = re.sub(r"\s*(UTC|GMT|Z)$", "+00:00", text(value).upper())
     if match := re.match(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", written):
         written = f"{match[1]}-{match[2]:0>2}-{match[3]:0>2}{written[match.end() :]}"
     try:
         if len(written) <= len("2027-01-31"):
             day = date.fromisoformat(written)
-            return datetime.combine(min(day, date(9999, 12, 29)) + timedelta(days=1), time())
+            return datetime.combine(min(day, date(9999, 12, 29)) + timedelta(days=days_on), time())
         return datetime.fromisoformat(written)
     except ValueError:
         raise ValueError("must be a date with the year first, like 2027-01-31 or 2027-01-31T18:00:00Z") from None
@@ -249,10 +249,13 @@ Fraction = Annotated[float, PlainValidator(_fraction)]
 Rate = Annotated[int | None, _or_unlimited(whole(1))]
 Quota = Annotated[int | None, _or_unlimited(whole(0))]
 Budget = Annotated[Decimal | None, _or_unlimited(_money(12))]
-TokenPrice = Annotated[Decimal, PlainValidator(_price(6))]
-AudioPrice = Annotated[Decimal, PlainValidator(_price(9))]
+Money = Annotated[Decimal, PlainValidator(_plain_money(12))]
+SignedMoney = Annotated[Decimal, PlainValidator(_plain_money(12, least=-(10**12)))]
+TokenPrice = Annotated[Decimal, PlainValidator(_plain_money(6))]
+AudioPrice = Annotated[Decimal, PlainValidator(_plain_money(9))]
 Credential = Annotated[str, PlainValidator(_credential)]
 TenantKey = Annotated[str, PlainValidator(_tenant_key)]
-Expiry = Annotated[datetime, PlainValidator(_expiry)]
+Start = Annotated[datetime, PlainValidator(lambda value: _moment(value, days_on=0))]
+Expiry = Annotated[datetime, PlainValidator(lambda value: _moment(value, days_on=1))]
 TimeZone = Annotated[str, PlainValidator(_time_zone)]
 Currency = Annotated[str, PlainValidator(_currency)]

@@ -15,6 +15,7 @@ from multidict import MultiMapping
 
 from proxy.caller import Caller
 from proxy.config import LONGEST_NAME, AdminKey, Config, KeyTerms, Limits, Plan, Tenant, is_name, read_section
+from proxy.credit import Grant
 from proxy.directory.credentials import fingerprint, presented_digests, unauthorized
 from proxy.directory.entries import (
     Drain,
@@ -22,6 +23,7 @@ from proxy.directory.entries import (
     Entries,
     LimitRaise,
     Revocation,
+    StoredGrant,
     StoredKey,
     StoredPlan,
     StoredTenant,
@@ -57,6 +59,7 @@ class Directory:
         # Each with the time until which it holds good.
         self._holders: dict[bytes, tuple[Caller, float]] = {}  # at most one for each key
         self._named: dict[tuple[str, str, bool], tuple[Caller, float]] = {}
+        self._grants: dict[str, tuple[Grant, ...]] = {}  # at most one for each tenant that has any
         self._trusted = tuple(config.tenant_header.trusted) if config.tenant_header else ()
 
     def identify(self, headers: Mapping[str, str], peer: str | None) -> Caller:
@@ -146,6 +149,12 @@ class Directory:
         """Those that are in force, oldest first."""
         return [each for each in self.entries.of_tenant(LimitRaise, name) if self.clock() * 1000 < each.expires_ms]
 
+    def grants(self, name: str) -> tuple[Grant, ...]:
+        """Oldest first."""
+        if name not in self._grants and (stored := self.entries.of_tenant(StoredGrant, name)):
+            self._grants[name] = tuple(each.grant for each in stored)
+        return self._grants.get(name, ())
+
     def revoked_at(self, key_id: str) -> float:
         revocation = self.entries.get(Revocation, key_id)
         return revocation.from_ms / 1000 if revocation else math.inf
@@ -166,7 +175,9 @@ class Directory:
         changed = [each for edit in edits for each in (self.entries.replaced_by(edit), edit.entry) if each]
         if not any(isinstance(each, StoredPlan) for each in changed):
             successor._holders, self._holders = self._holders, {}
+            successor._grants, self._grants = self._grants, {}
             for tenant in {each.tenant for each in changed}:
+                successor._grants.pop(tenant, None)
                 for digest in self._digests(tenant):
                     successor._holders.pop(digest, None)
         return successor

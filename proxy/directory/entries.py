@@ -13,6 +13,8 @@ from typing import Any, ClassVar, TypeVar, cast
 from msgspec import Struct
 from rpds import HashTrieMap
 
+from proxy.credit import Grant
+
 
 class Entry(Struct, frozen=True, kw_only=True, gc=False):
     kind: ClassVar[str]
@@ -66,6 +68,21 @@ class LimitRaise(Entry, frozen=True, kw_only=True):
     limits: dict[str, Any]
     expires_ms: int
     note: str | None = None
+
+
+class StoredGrant(Entry, frozen=True, kw_only=True):
+    """Credit that was given or taken back. It is never changed or removed."""
+
+    kind = "grant"
+
+    picos: str  # as text, since it may not fit in 64 bits
+    expires_ms: int | None = None
+    reverses: str | None = None
+    note: str = ""
+
+    @property
+    def grant(self) -> Grant:
+        return Grant(self.name, self.created_ms, int(self.picos), self.expires_ms, self.reverses, self.note)
 
 
 class Drain(Entry, frozen=True, kw_only=True):

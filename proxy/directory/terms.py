@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from proxy.caller import Caller
 from proxy.config import Config, Limits, Plan, Tenant
+from proxy.usage import picos
 
 T = TypeVar("T")
 
@@ -13,12 +14,16 @@ T = TypeVar("T")
 def assemble(name: str, own: Tenant, plan: Plan, config: Config, raises: Iterable[Limits]) -> Caller:
     models = _first_set(own.models, plan.models)
     model_limits = {model: _overridden(plan.model_limits.get(model), each) for model, each in own.model_limits.items()}
+    low_balance = _first_set(own.low_balance, plan.low_balance)
     return Caller(
         tenant=name,
         limits=_merged(plan.limits, own.limits, *raises),
         model_limits=plan.model_limits | model_limits,
         models=None if models is None else frozenset(models),
         observe_only=bool(_first_set(own.observe_only, plan.observe_only, config.observe_only)),
+        prepaid=bool(_first_set(own.prepaid, plan.prepaid)),
+        low_balance=None if low_balance is None else picos(low_balance),
+        own_prices=tuple(each for each in (plan, own) if each.prices or each.price_changes),
     )
 
 

@@ -158,7 +158,7 @@ def sections_in(annotation):
 def test_the_manual_has_a_row_for_every_key_and_no_other():
     rows = re.findall(r"^\| `([a-z_.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
     documented = {part for row in rows for part in row.split(".")}
-    assert documented == {key for section in sections_in(Config) for key in section.model_fields}
+    assert documented == {key for section in sections_in(Config) for key in section.written_keys()}
     for name, field in Config.model_fields.items():
         if name in {row.partition(".")[0] for row in rows if "." in row}:
             assert {f"{name}.{key}" for key in next(sections_in(field.annotation)).model_fields} <= set(rows)
