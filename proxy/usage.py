@@ -144,5 +144,9 @@ class Spending(Struct, frozen=True, kw_only=True):
 
 def money(picos: int) -> Decimal:
     """The exact amount, without trailing zeros. Print it with the `f` format."""
-    whole, fraction = divmod(picos, PICOS)
-    return Decimal(f"{whole}.{fraction:012d}".rstrip("0").rstrip("."))
+    whole, fraction = divmod(abs(picos), PICOS)
+    return Decimal(f"{'-' if picos < 0 else ''}{whole}.{fraction:012d}".rstrip("0").rstrip("."))
+
+
+def picos(amount: Decimal) -> int:
+    return int(amount * PICOS)
