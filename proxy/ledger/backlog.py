@@ -64,9 +64,8 @@ class Backlog:
             audits=_rows(audits, audit_row),
         )
 
-    def committed(self, batch: Batch) -> None:
-        for _ in range(batch.taken):
-            self.records.popleft()
+    def committed(self, batch: Batch) -> list[Record]:
+        return [self.records.popleft() for _ in range(batch.taken)]
 
 
 def _rows(items: Iterable[T], to_row: Callable[[T], Row]) -> list[Row]:

@@ -9,5 +9,9 @@ class ArchiveError(LedgerError):
     """PostgreSQL cannot be used just now."""
 
 
+class Damaged(LedgerError):
+    """The file or its write-ahead log no longer holds what was written to it."""
+
+
 class TooMuch(LedgerError):
     """A query would pass its bound on time or size, or too many are waiting."""

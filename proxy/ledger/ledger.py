@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from proxy.config import Config
+from proxy.ledger import rebuild, unsaved
 from proxy.ledger.backlog import Backlog
 from proxy.ledger.errors import ArchiveError, TooMuch
 from proxy.ledger.queries import QueryPool
@@ -35,7 +36,8 @@ class Ledger:
     def __init__(self, config: Config) -> None:
         self.origin = ""
         self.on_recovered: Callable[[Record], None] = lambda _: None  # called on the loop, by the recovering process
-        self._config = config
+        self.unsaved: str | None = None  # once closed: where the records are that could not be written, if any
+        self._config = Config.model_construct(data_dir=config.data_dir, ledger=config.ledger)  # the rest is reloaded
         self._max_backlog = config.ledger.max_backlog
         self._backlog = Backlog()
         self._writer: Writer | None = None
@@ -93,9 +95,10 @@ class Ledger:
 
     @property
     def failing(self) -> bool:
-        """The file cannot be written, or a write has hung."""
-        writer = self._writer
-        return writer is not None and (writer.failing or time.monotonic() - writer.progress_at > STALL_SECONDS)
+        """The file cannot be written, a write has hung, or it was damaged and nobody has looked yet."""
+        if (writer := self._writer) is None:
+            return False
+        return writer.failing or writer.was_damaged or time.monotonic() - writer.progress_at > STALL_SECONDS
 
     async def spending(self, tenant: str, since_ms: int) -> list[Spending]:
         """What the tenant was billed, backlog included: by every replica if PostgreSQL answers, else by this one."""
@@ -141,16 +144,20 @@ class Ledger:
         self._writer = Writer(self._config, self._backlog, announce)
         self.origin = self._writer.origin
         self._writer.start()
+        for folder in rebuild.set_aside(self._config.data_dir):
+            log.error("The ledger was damaged and rebuilt. Once you have looked, remove %s to end the alarm.", folder)
+        for path in unsaved.files_in(self._config.data_dir):
+            log.warning("Records may be missing. Run `tallygate ledger import %s`, then delete that file.", path)
         if archive:
             self._shipper = Shipper(self._config, archive, self.origin)
             self._shipper.start()
 
     def _close(self) -> None:
-        if self._writer:
-            self._writer.stop(CLOSE_SECONDS)
-        for record in list(self._backlog.records):  # the log is the last place left for them
-            log.error("not in the ledger: %a", record)
-        if self._shipper:
-            self._shipper.stop(CLOSE_SECONDS)
+        # Readers first: an open snapshot would keep the writer from emptying the write-ahead log.
         self._spending_pool.close()
         self._report_pool.close()
+        if self._writer and (records := self._writer.stop(CLOSE_SECONDS)):
+            self.unsaved = unsaved.save(records, self._config.data_dir)
+            log.error("%s", self.unsaved)
+        if self._shipper:
+            self._shipper.stop(CLOSE_SECONDS)

@@ -35,6 +35,7 @@ class Reader:
         self._data_dir = data_dir
         self._archive = None if postgres is None else archive_at(postgres)
         self._db: sqlite3.Connection | None = None
+        self._identity: int | None = None
 
     def close(self) -> None:
         if self._db:
@@ -46,7 +47,7 @@ class Reader:
     def snapshot(self, seconds: float | None = None, *, local: bool = False) -> Iterator[Snapshot]:
         """With PostgreSQL, every replica's records and what this file has yet to ship; else this file's."""
         with file.explained(self._data_dir), ExitStack() as stack:
-            db = self._db = self._db or file.open_for_reading(self._data_dir)
+            db = self._connection()
             archive = None if local else self._archive
             if archive:  # before the file's, so that whatever it has from the file is in the file's snapshot too
                 stack.enter_context(archive.transaction(seconds, read_only=True))
@@ -64,6 +65,15 @@ class Reader:
             else:
                 totalled = InFile(db)
                 yield Snapshot(totalled, Loose(db, dead, totalled.through, file.last_seq(db, "audits")))
+
+    def _connection(self) -> sqlite3.Connection | None:
+        """A file that was removed goes on answering until it is rebuilt."""
+        identity = file.identity(self._data_dir)
+        if identity != self._identity and (db := file.open_for_reading(self._data_dir)):
+            if self._db:
+                self._db.close()
+            self._db, self._identity = db, identity
+        return self._db
 
 
 def _held_through(archive: "Archive", db: sqlite3.Connection, table: str) -> int:

@@ -72,6 +72,8 @@ class Worker:
             await self._listener.close(_LAST_BYTES_SECONDS)
         finally:
             await self._app.close()
+        if self._app.ledger.unsaved:
+            raise ServerError(self._app.ledger.unsaved)
 
     async def _drain(self, hurry: asyncio.Event) -> None:
         clock = asyncio.get_running_loop().time

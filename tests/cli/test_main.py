@@ -12,7 +12,14 @@ def test_version():
 
 def test_help_lists_every_command():
     listed = run_tallygate("--help").stdout.partition("Commands:")[2]
-    assert [line.split()[0] for line in listed.strip().splitlines()] == ["serve", "demo", "check", "usage", "keys"]
+    assert [line.split()[0] for line in listed.strip().splitlines()] == [
+        "serve",
+        "demo",
+        "check",
+        "usage",
+        "keys",
+        "ledger",
+    ]
 
 
 def test_a_mistyped_command_gets_a_suggestion():

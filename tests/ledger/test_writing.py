@@ -8,7 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 from proxy.ledger import Ledger, file, writer
-from proxy.ledger import ledger as ledger_module
 from proxy.ledger.rows import MAX_NUMBER
 from proxy.usage import Outcome, Reason, Source
 from tests.ledger.making import (
@@ -227,14 +226,3 @@ async def test_records_wait_rather_than_go_to_a_file_that_was_moved_away(tmp_pat
         (tmp_path / "moved").rename(tmp_path / "data")
     assert read(tmp_path / "data") == [waiting]
     assert "was removed or replaced" in caplog.text
-
-
-async def test_what_cannot_be_committed_by_shutdown_is_logged(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(ledger_module, "CLOSE_SECONDS", 0)
-    ledger = Ledger(settings(tmp_path))
-    await ledger.start()
-    with locked(tmp_path):
-        ledger.write(record(id="stranded", completion_tokens=77))
-        await ledger.close()
-    assert "not in the ledger: Record(id='stranded'" in caplog.text
-    assert "completion_tokens=77" in caplog.text
