@@ -8,12 +8,18 @@ from msgspec import Struct, field
 # Below this, a completion that exceeds its text by the prompt's size may as well have a stop sequence hidden in it.
 SHORTEST_TELLING_PROMPT = 8
 MAX_TOOL_CALLS = 1024  # in one choice; any more are kept as arguments of the last
-_MAX_CALL_ID_CHARS = 128
+_MAX_ID_CHARS = 128
+
+
+def read_id(stated: object) -> str:
+    """A server's id for something, if it is text."""
+    return stated[:_MAX_ID_CHARS].encode(errors="replace").decode() if type(stated) is str else ""
 
 
 class Finish(Enum):
     STOP = auto()  # the model wrote its end token, or a stop sequence
     LENGTH = auto()
+    ABORTED = auto()  # the engine gave up, and then ended the answer as usual
     OTHER = auto()
 
 
@@ -25,6 +31,35 @@ class Report(Struct, gc=False):
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     audio_ms: int = 0
+    prompt_beside: int = 0  # cached tokens that the server left out of its prompt count, and that are added above
+    completion_beside: int = 0  # the same for reasoning tokens
+    cache_added: int = 0  # the part of the prompt that Messages states apart from `input_tokens`
+    outside_usage: bool = False  # a count was not in the place where clients look for it
+
+    @property
+    def is_placeholder(self) -> bool:
+        return not self.prompt_tokens and not self.completion_tokens
+
+    def as_stated(self) -> tuple[int | None, int | None]:
+        """The prompt and the completion, as the server's own figures for them."""
+        prompt, completion = self.prompt_tokens, self.completion_tokens
+        return prompt and prompt - self.prompt_beside, completion and completion - self.completion_beside
+
+    @classmethod
+    def total(cls, prompts: Sequence["Report"], choices: Sequence["Report"]) -> "Report":
+        """The prompt counts of some reports and the completion counts of others, added up."""
+        return cls(
+            _sum([report.prompt_tokens for report in prompts]),
+            _sum([report.completion_tokens for report in choices]),
+            sum(report.cached_tokens for report in prompts),
+            sum(report.reasoning_tokens for report in choices),
+            prompt_beside=sum(report.prompt_beside for report in prompts),
+            completion_beside=sum(report.completion_beside for report in choices),
+        )
+
+
+def _sum(counts: list[int | None]) -> int | None:
+    return None if None in counts or not counts else sum(filter(None, counts))
 
 
 class ToolCall(Struct, gc=False):
@@ -37,8 +72,7 @@ class ToolCall(Struct, gc=False):
 
     @classmethod
     def read(cls, name: bytes, arguments: bytes, call_id: object = None, index: object = None) -> "ToolCall":
-        call_id = call_id[:_MAX_CALL_ID_CHARS] if type(call_id) is str else ""
-        return cls(bytearray(name), bytearray(arguments), call_id, index if type(index) is int else None)
+        return cls(bytearray(name), bytearray(arguments), read_id(call_id), index if type(index) is int else None)
 
 
 class Fragment(Struct, frozen=True, gc=False):
@@ -122,10 +156,16 @@ class Evidence(Struct):
     last_total: int | None = None  # the report adds up several claims; this is the last, in case it was the total
     failed: bool = False  # the server reported an error
     stored_id: str | None = None  # the id under which the server keeps this response for later requests
+    answer_id: str = ""  # the server's own, by which its logs know the request
 
     @property
     def size(self) -> int:
         return sum(choice.size for choice in self.choices.values())
+
+    @property
+    def went_wrong(self) -> bool:
+        """The server said so, by an error or by aborting a choice."""
+        return self.failed or Finish.ABORTED in [choice.finish for choice in self.choices.values()]
 
     @property
     def chunks(self) -> int:

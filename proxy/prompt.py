@@ -28,6 +28,8 @@ class Prompt(Struct, kw_only=True):
     media: Sequence[Media] = ()
     # UTF-8 bytes of all the text above, tools included.
     text_bytes: int = 0
+    # The client asked the server to cut each input short.
+    truncated: bool = False
 
 
 class ServerTokenizer(Protocol):

@@ -6,6 +6,7 @@ checks are cheap and only ask for a recount; the recount decides. An estimate ov
 
 from msgspec import Struct
 
+from proxy.counting import overcount
 from proxy.evidence import SHORTEST_TELLING_PROMPT, Choice, Evidence, Finish
 from proxy.prompt import Prompt
 from proxy.usage import Counts, Reason, Source, Usage
@@ -47,7 +48,9 @@ class Case(Struct):
         reported, prompt = self.evidence.report.prompt_tokens, self.prompt
         if not reported:
             return reported is None or prompt.messages is not None or any(prompt.inputs) or bool(prompt.media)
-        if len(prompt.inputs) < 2:
+        if overcount.may_repeat_a_part(self.evidence.report, prompt, self.choices) or self._may_lack_output():
+            return True
+        if len(prompt.inputs) < 2 or prompt.truncated:
             return False  # servers truncate, and have their own templates
         token_ids = sum(item for item in prompt.inputs if isinstance(item, int))
         return self.choices > 0 or reported < token_ids + prompt.text_bytes / MOST_BYTES_A_TOKEN
@@ -89,10 +92,6 @@ class Case(Struct):
     def bill(self, prompt_recount: Counts | None = None, output: Output | None = None) -> Bill:
         """Each recount is given if it was doubted."""
         report = self.evidence.report
-        prompt, prompt_source, prompt_fault = report.prompt_tokens or 0, Source.UPSTREAM, None
-        if prompt_recount and (prompt_fault := self._prompt_fault(prompt_recount)):
-            prompt, prompt_source = prompt_recount.total, prompt_recount.source
-
         if output and self._last_claim_was_the_total(output):
             report.completion_tokens = self.evidence.last_total
         completion, source, fault, odd = report.completion_tokens or 0, Source.UPSTREAM, None, False
@@ -105,8 +104,14 @@ class Case(Struct):
             odd = self._exceeds_cap(completion) or (
                 output.source is Source.TOKENIZER and completion < sum(output.visible) - 1
             )
+        prompt, prompt_source, prompt_fault = report.prompt_tokens or 0, Source.UPSTREAM, None
+        if prompt_recount:
+            was_raised = fault in (Reason.TOO_LOW, Reason.ZERO)
+            uncounted = completion - (report.completion_tokens or 0) if was_raised else 0
+            prompt, prompt_source, prompt_fault = self._judge_prompt(prompt_recount, uncounted)
+        reason = fault or prompt_fault or (Reason.TOO_LOW if report.prompt_beside or report.completion_beside else None)
         usage = Usage(prompt, completion, min(report.cached_tokens, prompt), min(reasoning, completion))
-        return Bill(usage, prompt_source, source, fault or prompt_fault, odd)
+        return Bill(usage, prompt_source, source, reason, odd)
 
     def recounted(self, output: Output) -> int:
         """The completion that the visible output implies."""
@@ -125,14 +130,28 @@ class Case(Struct):
             return self.cap if abs(visible - self.cap) <= slack else visible
         return visible
 
-    def _prompt_fault(self, recount: Counts) -> Reason | None:
-        reported = self.evidence.report.prompt_tokens
+    def _may_lack_output(self) -> bool:
+        """Whether the completion count is so low that the rest of the output might be in the prompt's."""
+        evidence = self.evidence
+        reported = evidence.report.completion_tokens
+        if reported is None or evidence.stale or self.prompt.media:
+            return False
+        return reported < max(evidence.chunks, evidence.size / MOST_BYTES_A_TOKEN)
+
+    def _judge_prompt(self, recount: Counts, uncounted: int) -> tuple[int, Source, Reason | None]:
+        """`uncounted` is the output that is billed beyond the server's completion count."""
+        report = self.evidence.report
+        reported = report.prompt_tokens
         if not reported:
-            return Reason.ZERO if reported == 0 else self._why_missing()
-        exact = recount.source is Source.TOKENIZER
-        slack = 1 if exact else 1 + reported // 4
-        is_one_alone = any(abs(reported - tokens) <= slack for tokens in recount.each)
-        return Reason.TOO_LOW if is_one_alone and reported < recount.total * (1 if exact else 0.7) - exact else None
+            return recount.total, recount.source, Reason.ZERO if reported == 0 else self._why_missing()
+        if not self.prompt.truncated and _is_one_input_alone(reported, recount):
+            return recount.total, recount.source, Reason.TOO_LOW
+        if once := overcount.without_repeated_part(report, self.prompt, self.choices, recount):
+            return once, Source.UPSTREAM, Reason.TOO_HIGH
+        reasoned = any(choice.reasoning for choice in self.evidence.choices.values())
+        if once := overcount.without_output(reported, uncounted, reasoned, recount):
+            return once, recount.source, Reason.TOO_HIGH
+        return reported, Source.UPSTREAM, None
 
     def _completion_fault(self, output: Output) -> Reason | None:
         reported = self.evidence.report.completion_tokens
@@ -215,3 +234,10 @@ class Case(Struct):
     def _holds_the_prompt(self, reported: int, output: Output) -> bool:
         rest = self._less_the_prompt(reported)
         return rest == self.recounted(output) and (output.source is Source.TOKENIZER or reported > self.evidence.size)
+
+
+def _is_one_input_alone(reported: int, recount: Counts) -> bool:
+    exact = recount.source is Source.TOKENIZER
+    slack = 1 if exact else 1 + reported // 4
+    is_near_one = len(recount.each) > 1 and any(abs(reported - tokens) <= slack for tokens in recount.each)
+    return is_near_one and reported < recount.total * (1 if exact else 0.7) - exact

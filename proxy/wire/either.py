@@ -27,7 +27,7 @@ class EitherStream(Stream):
         reader = self._reader
         reader.size_allowed, reader.waiting = self.size_allowed, b""
         try:
-            return reader.on_event(event)
+            return reader.read_event(event)
         finally:
             self.size, self.waiting = reader.size, reader.waiting
             self.ended, self.holding = reader.ended, reader.holding
@@ -36,7 +36,7 @@ class EitherStream(Stream):
         return self._reader.closing_events(usage)
 
     def cut_events(self, usage: Usage) -> bytes:
-        return self._reader.cut_events(usage)
+        return self._reader.cut(usage)
 
     def error_event(self, message: str) -> bytes:
         return self._reader.error_event(message)

@@ -42,14 +42,17 @@ def loads(data: Piece) -> Any:
         raise Malformed(str(error)) from None
 
 
-def load_object(data: Piece | None) -> dict[str, Any]:
-    """The object in `data`, or an empty one: what we cannot read in an answer is no evidence, and no error."""
-    if data is None:
-        return {}
+def load_value(data: Piece | None) -> Any:
+    """The value in `data`, or None: what we cannot read in an answer is no evidence, and no error."""
     try:
-        value = loads(data)
+        return None if data is None else loads(data)
     except Malformed:
-        return {}
+        return None
+
+
+def load_object(data: Piece | None) -> dict[str, Any]:
+    """The object in `data`, or an empty one."""
+    value = load_value(data)
     return value if type(value) is dict else {}
 
 

@@ -7,26 +7,41 @@ choices of one prompt have consecutive indexes. `response_fields` removes member
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from proxy.evidence import Choice, Evidence, Finish, Report
 from proxy.prompt import Prompt
 from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
 from proxy.wire.call import JsonCall
+from proxy.wire.counts import filled, read_counts
 from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.either import EitherStream
 from proxy.wire.fields import Fields
+from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import Malformed, as_list, as_object, count, utf8
 from proxy.wire.openai.completions import Completions
 from proxy.wire.openai.embeddings import Embeddings
+from proxy.wire.runs import Part, Shape
 from proxy.wire.stream import MAX_CHOICES, Stream
 
-_FINISHES = {"eos": Finish.STOP, "word": Finish.STOP, "limit": Finish.LENGTH}
 _COUNT_KEYS = ("tokens_evaluated", "tokens_predicted")
 
 
-class Shape(NamedTuple):
+class _PartialResult(Struct, gc=False):
+    content: str
+    stop: bool
+    tokens_evaluated: int
+    tokens_predicted: int
+    index: int = 0
+
+
+_SHAPE = Shape(_PartialResult, Part.TEXT, "content", "stop", "index")
+
+
+class Layout(NamedTuple):
     """What a request makes of its answer."""
 
     prompts: int
@@ -34,17 +49,17 @@ class Shape(NamedTuple):
     shown: Collection[str]  # the members that a last result keeps; empty for all of them
 
     @classmethod
-    def of(cls, fields: Fields, prompt_count: int) -> "Shape":
+    def of(cls, fields: Fields, prompt_count: int) -> "Layout":
         per_prompt = max(fields.integer("n_cmpl") or fields.integer("n") or 1, 1)
-        shape = cls(max(prompt_count, 1), per_prompt, fields.array("response_fields") or ())
-        if shape.choices > MAX_CHOICES:
+        layout = cls(max(prompt_count, 1), per_prompt, fields.array("response_fields") or ())
+        if layout.choices > MAX_CHOICES:
             raise bad_request(f"The request asks for more than {MAX_CHOICES} choices, over all of its prompts.", "n")
-        if any(type(name) is not str for name in shape.shown):
+        if any(type(name) is not str for name in layout.shown):
             raise fields.wrong_type("response_fields", "an array of strings")
-        if not (fields.flag("stream") or shape.shows("content") or shape.shows("tokens_predicted")):
+        if not (fields.flag("stream") or layout.shows("content") or layout.shows("tokens_predicted")):
             message = "'response_fields' must keep 'content' or 'tokens_predicted', or the answer cannot be metered."
             raise bad_request(message, "response_fields")
-        return shape
+        return layout
 
     @property
     def choices(self) -> int:
@@ -70,13 +85,11 @@ class Shape(NamedTuple):
     def report(self, counts: dict[int, Report]) -> Report:
         """Each prompt is counted once, by its first choice: the later ones find it cached."""
         by_prompt = {index // self.choices_per_prompt: counts[index] for index in sorted(counts, reverse=True)}
-        evaluated = [report.prompt_tokens for report in by_prompt.values()]
-        predicted = [report.completion_tokens for report in counts.values()]
-        return Report(
-            sum(filter(None, evaluated)) if None not in evaluated and len(evaluated) >= self.prompts else None,
-            sum(filter(None, predicted)) if None not in predicted and predicted else None,
-            sum(report.cached_tokens for report in by_prompt.values()),
-        )
+        prompts = list(by_prompt.values())
+        report = Report.total(prompts, list(counts.values()))
+        if len(prompts) < self.prompts:
+            report.prompt_tokens = None
+        return report
 
     def repaired(self, result: bytes, usage: Usage) -> bytes:
         """The results of several choices have no place for a total, and are left as they are."""
@@ -94,21 +107,21 @@ class Completion(JsonCall):
         super().__init__(fields)
         self.stream = bool(fields.flag("stream"))
         self.prompt, prompt_count = self._read_prompt(fields)
-        self._shape = Shape.of(fields, prompt_count)
-        self.choices = self._shape.choices
+        self._layout = Layout.of(fields, prompt_count)
+        self.choices = self._layout.choices
 
     def _read_prompt(self, fields: Fields) -> tuple[Prompt, int]:
         prompt = prompts.read_inputs(fields, "prompt")
         return prompt, len(prompt.inputs)
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
-        return ResultStream(framer, self._shape)
+        return ResultStream(framer, self._layout)
 
     def read(self, answer: bytes) -> Evidence:
-        return self._shape.read(answer)
+        return self._layout.read(answer)
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
-        return self._shape.repaired(answer, usage)
+        return self._layout.repaired(answer, usage)
 
 
 class Infill(Completion):
@@ -126,19 +139,19 @@ class EitherCompletions(Completions):
 
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)
-        self._shape = Shape.of(fields, len(self.prompt.inputs))
+        self._layout = Layout.of(fields, len(self.prompt.inputs))
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         chunks = super().open_stream(framer, injected, usage_on_finish)
-        return EitherStream(chunks, ResultStream(framer, self._shape), lambda first: "choices" not in first)
+        return EitherStream(chunks, ResultStream(framer, self._layout), lambda first: "choices" not in first)
 
     def read(self, answer: bytes) -> Evidence:
-        return super().read(answer) if "choices" in jsontext.readable_members(answer) else self._shape.read(answer)
+        return super().read(answer) if "choices" in jsontext.readable_members(answer) else self._layout.read(answer)
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         if "choices" in jsontext.readable_members(answer):
             return super().repaired(answer, usage)
-        return self._shape.repaired(answer, usage)
+        return self._layout.repaired(answer, usage)
 
 
 class Embedding(Embeddings):
@@ -153,22 +166,23 @@ class Embedding(Embeddings):
 class ResultStream(Stream):
     """Every result has running counts. The stream has no last event of its own: it ends when every choice has."""
 
-    def __init__(self, framer: Framer, shape: Shape) -> None:
+    def __init__(self, framer: Framer, layout: Layout) -> None:
         super().__init__(framer)
-        self._shape = shape
+        self._layout = layout
         self._counts: dict[int, Report] = {}
-        self._unfinished = shape.choices
+        self._unfinished = layout.choices
         self._last_result = b""
 
     def on_event(self, event: bytes) -> bytes:
         payload = self.framer.payload(event)
         result = jsontext.load_object(payload)
         if result.get("stop") is False:
-            self._take(result)
+            if self._take(result) is self.seen.choices.get(0) and self._layout.choices == 1:
+                self.begin_run(event, _SHAPE)
         elif result.get("error") or is_error_line(event):
             self.seen.failed = True
-        elif result.get("stop") is True or (self._shape.shown and (result or payload == b"{}")):
-            if "index" in result or self._shape.choices == 1:
+        elif result.get("stop") is True or (self._layout.shown and (result or payload == b"{}")):
+            if "index" in result or self._layout.choices == 1:
                 self._take(result).finish = _read_finish(result) or Finish.OTHER
             self._unfinished -= 1
             if not self._unfinished:
@@ -180,40 +194,48 @@ class ResultStream(Stream):
         text, index = utf8(result.get("content")), result.get("index")
         self.admit(text)
         index = index if type(index) is int else 0
-        choice, counts = self.choice(index), _read_counts(result)
+        choice = self.choice(index)
         if text:
             choice.add(text)
+        self._note_counts(result, index)
+        return choice
+
+    def after_run(self, last_event: bytes, text: bytes) -> None:
+        self._note_counts(jsontext.load_object(self.framer.payload(last_event)), 0)
+
+    def _note_counts(self, result: dict[str, Any], index: int) -> None:
+        counts, earlier = _read_counts(result), self._counts.get(index, Report())
+        counts.cached_tokens = counts.cached_tokens or earlier.cached_tokens
         if "prompt_progress" in result:
             counts.completion_tokens = 0  # it is still that of the slot's previous request
-        elif not text and (earlier := self._counts.get(index)):  # the client may have had them removed
+            counts.cached_tokens = count(as_object(result["prompt_progress"]).get("cache")) or 0
+        elif not result.get("content"):  # the client may have had them removed
             if counts.prompt_tokens is None:
                 counts.prompt_tokens = earlier.prompt_tokens
             if counts.completion_tokens is None:
                 counts.completion_tokens = earlier.completion_tokens
         self._counts[index] = counts
-        return choice
 
-    def evidence(self) -> Evidence:
-        self.seen.report = self._shape.report(self._counts)
+    def summarise(self) -> None:
+        self.seen.report = self._layout.report(self._counts)
         stuck = (self.seen.report.completion_tokens or 0) < self.seen.chunks
         self.seen.stale = stuck and not self.ended
-        return self.seen
 
     def closing_events(self, usage: Usage) -> bytes:
         theirs = self.framer.payload(self._last_result) or b""
-        billed = self._shape.repaired(theirs, usage)
+        billed = self._layout.repaired(theirs, usage)
         return self._last_result if billed == theirs else self.framer.rewritten(self._last_result, billed)
 
     def cut_events(self, usage: Usage) -> bytes:
         events = []
-        for index in range(self._shape.choices):
+        for index in range(self._layout.choices):
             if index in self.seen.choices and self.seen.choices[index].finish:
                 continue
             counts = self._counts.get(index, Report())
             result = {"index": index, "content": "", "tokens": [], "stop": True, "stop_type": "limit"}
             result.update(tokens_evaluated=counts.prompt_tokens or 0, tokens_predicted=counts.completion_tokens or 0)
-            shown = {key: value for key, value in result.items() if self._shape.shows(key)}
-            events.append(self.framer.event(self._shape.repaired(jsontext.dumps(shown), usage)))
+            shown = {key: value for key, value in result.items() if self._layout.shows(key)}
+            events.append(self.framer.event(self._layout.repaired(jsontext.dumps(shown), usage)))
         return b"".join(events[: self._unfinished])
 
     def error_event(self, message: str) -> bytes:
@@ -221,10 +243,8 @@ class ResultStream(Stream):
 
 
 def _read_counts(result: dict[str, Any]) -> Report:
-    cached = count(as_object(result.get("timings")).get("cache_n"))
-    return Report(count(result.get("tokens_evaluated")), count(result.get("tokens_predicted")), cached or 0)
+    return filled(read_counts(result), result)
 
 
 def _read_finish(result: dict[str, Any]) -> Finish | None:
-    reason = result.get("stop_type")
-    return _FINISHES.get(reason, Finish.OTHER) if type(reason) is str else None
+    return finish_of(result.get("stop_type"))

@@ -8,18 +8,53 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from msgspec import Struct
+
 from proxy.evidence import Choice, Evidence, Finish, Fragment, Report, ToolCall
 from proxy.prompt import Media, Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
 from proxy.wire.call import JsonCall
+from proxy.wire.counts import read_counts, read_report
 from proxy.wire.dialects import OLLAMA, broken_stream
 from proxy.wire.fields import Fields, ambiguous_case, miscased
+from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import as_list, as_object, count, utf8
+from proxy.wire.runs import Blank, NoItems, Part, Shape
 from proxy.wire.stream import Stream
 
-_FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH}
+
+class _Message(Struct, gc=False):
+    content: str = ""
+    thinking: str = ""
+    response: Blank = None
+    tool_calls: NoItems = None
+
+
+class _ChatLine(Struct, gc=False):
+    message: _Message
+    done: bool = False
+    error: None = None
+
+
+class _GenerateLine(Struct, gc=False):
+    response: str = ""
+    thinking: str = ""
+    content: Blank = None
+    tool_calls: NoItems = None
+    message: None = None
+    done: bool = False
+    error: None = None
+
+
+# By whether the line is a chat's, and whether it has reasoning.
+_SHAPES = {
+    (True, False): Shape(_ChatLine, Part.TEXT, "message.content", "message.thinking", "done"),
+    (True, True): Shape(_ChatLine, Part.REASONING, "message.thinking", "message.content", "done"),
+    (False, False): Shape(_GenerateLine, Part.TEXT, "response", "thinking", "done"),
+    (False, True): Shape(_GenerateLine, Part.REASONING, "thinking", "response", "done"),
+}
 
 
 class _Generation(JsonCall):
@@ -131,7 +166,8 @@ class LineStream(Stream):
 
     def on_event(self, event: bytes) -> bytes:
         line = jsontext.load_object(self.framer.payload(event))
-        if self.take(_read_output(line)):
+        output = _read_output(line)
+        if self.take(output):
             self._latest = event
         if line.get("error"):
             self.seen.failed = True
@@ -140,7 +176,12 @@ class LineStream(Stream):
             self.seen.report = _report(line)
             self.ended, self._done = True, event
             return b""
+        elif bool(output.text) != bool(output.reasoning):
+            self.begin_run(event, _SHAPES["message" in line, bool(output.reasoning)])
         return event
+
+    def after_run(self, last_event: bytes, text: bytes) -> None:
+        self._latest = last_event
 
     def closing_events(self, usage: Usage) -> bytes:
         theirs = self.framer.payload(self._done) or b""
@@ -175,12 +216,13 @@ def _read_call(call: dict[str, Any]) -> ToolCall:
 
 
 def _read_finish(line: dict[str, Any]) -> Finish | None:
-    reason = line.get("done_reason")
-    return _FINISHES.get(reason, Finish.OTHER) if type(reason) is str else None
+    """A whole answer that is not `done` is what the engine had written when it stopped."""
+    return Finish.ABORTED if line.get("done") is False else finish_of(line.get("done_reason"))
 
 
 def _report(line: dict[str, Any]) -> Report:
-    return Report(count(line.get("prompt_eval_count")), count(line.get("eval_count")))
+    report = read_counts(line)
+    return read_report(line) if report.is_placeholder and "usage" in line else report
 
 
 def _stated(members: jsontext.Members, key: str) -> int | None:

@@ -3,12 +3,14 @@
 from itertools import chain, cycle
 from typing import Any
 
+from proxy.evidence import Evidence, Report
 from proxy.prompt import Media
 from proxy.refusal import bad_request
-from proxy.wire import prompts
+from proxy.wire import jsontext, prompts
+from proxy.wire.counts import read_report
 from proxy.wire.fields import Fields
 from proxy.wire.jsontext import as_list, as_object
-from proxy.wire.openai.embeddings import InputOnly
+from proxy.wire.openai.embeddings import InputOnly, asks_to_truncate
 
 MAX_PAIRS = 32_768
 MAX_PAIRED_CHARACTERS = 100_000_000
@@ -28,6 +30,15 @@ class Scoring(InputOnly):
             bounds = f"{MAX_PAIRED_CHARACTERS:,} characters or {MAX_PAIRS:,} images"
             raise bad_request(f"With the query repeated for each document, the request has more than {bounds}.")
         self.prompt = prompts.plain([text for text, _ in paired], [item for _, media in paired for item in media])
+        self.prompt.truncated = asks_to_truncate(fields)
+
+    def read(self, answer: bytes) -> Evidence:
+        """SGLang's answer is an array with a count in each result. `top_n` may have left some of them out."""
+        if not answer.startswith(b"["):
+            return super().read(answer)
+        results = as_list(jsontext.load_value(answer))
+        each = [read_report(as_object(result)) for result in results if 2 * len(results) == len(self.prompt.inputs)]
+        return Evidence(report=Report(Report.total(each, ()).prompt_tokens, 0))
 
 
 def _read_side(fields: Fields, keys: tuple[str, ...]) -> list[tuple[str | int, list[Media]]]:

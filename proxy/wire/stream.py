@@ -6,10 +6,12 @@ gives the client's last bytes. Output is counted only as it is passed on, so a c
 
 from abc import ABC, abstractmethod
 from collections import deque
+from typing import Any
 
 from proxy.evidence import Choice, Evidence, Fragment
 from proxy.usage import UNLIMITED, Usage
-from proxy.wire.framing import Framer, Overrun
+from proxy.wire.framing import CR, LF, Framer, Overrun
+from proxy.wire.runs import Run, Shape
 
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_CHOICES = 4096
@@ -29,11 +31,15 @@ class Stream(ABC):
         self.waiting = b""  # output that does not fit in size_allowed; raise that and resume, or cut
         self.ended = False  # the API's last event has arrived; whatever follows is ignored
         self.holding = False  # an event is kept back for the next one; release it if none comes soon
+        self.run: Run | None = None
         self._events: deque[bytes] = deque()
         self._input_ended = False
         self._unterminated = False
 
     def feed(self, data: bytes) -> bytes:
+        # Nearly every read is exactly one ordinary event.
+        if self.run and not self.framer.buffer and (shown := self._continue_run(self.run, data)) is not None:
+            return shown
         self._events.extend(self.framer.feed(data))
         return self.resume()
 
@@ -50,7 +56,7 @@ class Stream(ABC):
         self.waiting = b""
         while events and not self.ended:
             try:
-                output.append(self.on_event(events[0]))
+                output.append(self.read_event(events[0]))
             except NoRoom:
                 break
             events.popleft()
@@ -58,13 +64,57 @@ class Stream(ABC):
             self._unterminated = True
         return b"".join(output)
 
+    def read_event(self, event: bytes) -> bytes:
+        if self.run:
+            if (shown := self._continue_run(self.run, event)) is not None:
+                return shown
+            self._catch_up()
+            self.run = None
+        return self.on_event(event)
+
+    def _continue_run(self, run: Run, event: bytes) -> bytes | None:
+        """What `on_event` would give. None, with nothing changed, unless this is one more of the run, and fits."""
+        shape, opening = run.shape, run.opening
+        start = len(opening)
+        is_one_line = event.find(LF, start) == len(event) - run.ending_bytes and CR not in event
+        if not (is_one_line and event.startswith(opening) and event[-1] == LF):
+            return None
+        try:
+            decoded = shape.decode(event[start:])
+            piece = shape.piece_of(decoded).encode()
+        except (ValueError, RecursionError, AttributeError):  # the last: the piece is absent
+            return None
+        size = self.size + len(piece)
+        if not piece or size > self.size_allowed or size > MAX_OUTPUT_BYTES:
+            return None
+        if shape.pinned_of and shape.pinned_of(decoded) != run.pinned:
+            return None
+        shown = self.edit_in_run(event, decoded) if run.edited else event
+        if shown is not None:
+            self.size = size
+            run.text += piece
+            run.events += 1
+            run.last_event = event
+        return shown
+
+    def _catch_up(self) -> None:
+        if self.run and self.run.events:
+            self.after_run(self.run.last_event, self.run.move_into(self.choice()))
+
+    def evidence(self) -> Evidence:
+        self._catch_up()
+        self.summarise()
+        return self.seen
+
     def finish(self, usage: Usage) -> bytes:
         return self._after_the_last_event(self.closing_events(usage))
 
     def cut(self, usage: Usage) -> bytes:
+        self._catch_up()
         return self._after_the_last_event(self.cut_events(usage))
 
     def fail(self, message: str) -> bytes:
+        self._catch_up()
         error = b"" if self.seen.failed else self.error_event(message)
         return self._after_the_last_event(self.release() + error)
 
@@ -98,6 +148,10 @@ class Stream(ABC):
             self.choice().add(fragment.text, fragment.reasoning, fragment.calls)
         return bool(output)
 
+    def begin_run(self, event: bytes, shape: Shape | None, edited: bool = False) -> None:
+        """More events like this one, if it has that shape, would only add their pieces to the first choice."""
+        self.run = Run.begun_by(event, shape, self.framer, edited) if shape else None
+
     # What an API's own stream provides.
 
     @abstractmethod
@@ -116,8 +170,15 @@ class Stream(ABC):
     def error_event(self, message: str) -> bytes:
         """An event on which this API's SDKs raise."""
 
-    def evidence(self) -> Evidence:
-        return self.seen
+    def edit_in_run(self, event: bytes, decoded: Any) -> bytes | None:
+        """What the client sees of an event in a run that is `edited`. None leaves the event to `on_event`."""
+        return event
+
+    def after_run(self, last_event: bytes, text: bytes) -> None:  # noqa: B027
+        """A run's text has been counted. Whatever else its events said, such as a running count, is in the last."""
+
+    def summarise(self) -> None:  # noqa: B027
+        """Bring the report in `seen` up to date."""
 
     @property
     def complete(self) -> bool:

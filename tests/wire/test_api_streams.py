@@ -122,7 +122,12 @@ def test_output_that_comes_without_deltas_is_counted_once():
 
 
 @pytest.mark.parametrize(
-    ("server", "believed"), [("vllm", Report(35, None, 32)), ("llama.cpp", Report(35, None, 34)), ("ollama", Report())]
+    ("server", "believed"),
+    [
+        ("vllm", Report(35, None, 32, cache_added=32)),
+        ("llama.cpp", Report(35, None, 34, cache_added=34)),
+        ("ollama", Report()),
+    ],
 )
 def test_a_cut_message_does_not_believe_ollamas_opening_guess_and_the_sdk_reads_the_bill(server, believed):
     evidence, events = cut_at("messages", CAPTURES[server, "messages_stream"], 1)
@@ -145,7 +150,7 @@ def test_a_message_delta_overwrites_the_opening_usage_member_by_member():
     stream.feed(named("message_start", message={"usage": opening}))
     stream.feed(named("message_delta", usage={"input_tokens": 20, "cache_read_input_tokens": None, "output_tokens": 4}))
 
-    assert stream.evidence().report == Report(30, 4, 3)
+    assert stream.evidence().report == Report(30, 4, 3, cache_added=10)
 
 
 def result(index, content, evaluated, predicted, stop=False, **more):

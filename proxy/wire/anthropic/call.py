@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from proxy.evidence import Choice, Evidence
+from proxy.evidence import Choice, Evidence, read_id
 from proxy.prompt import Media, Prompt
 from proxy.refusal import bad_request
 from proxy.usage import Usage
@@ -35,7 +35,8 @@ class Messages(JsonCall):
             return Evidence(failed=True)
         blocks = map(as_object, as_list(message.get("content")))
         choice = Choice.whole(map(block_output, blocks), read_finish(message))
-        return Evidence({0: choice}, read_usage(as_object(message.get("usage"))))
+        report = read_usage(as_object(message.get("usage")), message)
+        return Evidence({0: choice}, report, answer_id=read_id(message.get("id")))
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         members = jsontext.readable_members(answer)

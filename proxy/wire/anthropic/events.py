@@ -3,24 +3,46 @@
 So message_delta, and the message_stop after it, wait for the bill, which can then put right what the start said.
 """
 
-from typing import Any
+from typing import Any, Literal
 
-from proxy.evidence import Evidence, Report
+from msgspec import Struct, defstruct
+from msgspec.structs import replace
+
+from proxy.evidence import Report, read_id
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.anthropic.message import CACHE_READ, block_output, corrections, read_finish, read_usage
 from proxy.wire.dialects import ANTHROPIC, broken_stream
 from proxy.wire.framing import Framer, Overrun, is_error_line
 from proxy.wire.jsontext import as_object
+from proxy.wire.runs import Part, Shape
 from proxy.wire.stream import Stream
 
 MAX_OPEN_BLOCKS = 4096
+
+
+class _BlockEvent(Struct, gc=False):
+    type: Literal["content_block_delta"]
+
+
+def _shape(delta_type: str, member: str, part: Part) -> Shape:
+    members: list[tuple[str, Any]] = [("type", Literal[delta_type]), (member, str)]
+    delta = defstruct("Delta", members, forbid_unknown_fields=True, gc=False)
+    return Shape(defstruct("Event", [("delta", delta)], bases=(_BlockEvent,)), part, f"delta.{member}")
+
+
+_SHAPES = {
+    "text_delta": _shape("text_delta", "text", Part.TEXT),
+    "thinking_delta": _shape("thinking_delta", "thinking", Part.REASONING),
+    "input_json_delta": _shape("input_json_delta", "partial_json", Part.ARGUMENTS),
+}
 
 
 class MessageStream(Stream):
     def __init__(self, framer: Framer) -> None:
         super().__init__(framer)
         self._usage: dict[str, Any] = {}  # as an SDK has put it together so far
+        self._last_delta: dict[str, Any] = {}
         self._size_at_delta: int | None = None
         self._open_blocks: set[int] = set()
         self._delta = self._stop = b""  # events that are kept back
@@ -29,7 +51,9 @@ class MessageStream(Stream):
         data = jsontext.load_object(self.framer.payload(event))
         match data.get("type"):
             case "content_block_delta":
-                self.take(block_output(as_object(data.get("delta"))))
+                delta = as_object(data.get("delta"))
+                if self.take(block_output(delta)):
+                    self.begin_run(event, _SHAPES.get(str(delta.get("type"))))
             case "content_block_start":
                 self.take(block_output(as_object(data.get("content_block"))))
                 self._open(data.get("index"))
@@ -55,7 +79,7 @@ class MessageStream(Stream):
             self._open_blocks.add(index)
 
     def _on_start(self, event: bytes, message: dict[str, Any]) -> bytes:
-        self._usage = as_object(message.get("usage"))
+        self._usage, self.seen.answer_id = as_object(message.get("usage")), read_id(message.get("id"))
         if self._usage or not message:
             return event
         # The SDKs write the final counts into this object, and fail if there is none.
@@ -63,21 +87,20 @@ class MessageStream(Stream):
 
     def _on_delta(self, event: bytes, data: dict[str, Any]) -> bytes:
         stated = as_object(data.get("usage"))
-        counts = {key: stated[key] for key in stated if key.endswith("put_tokens") and stated[key] is not None}
+        counts = {key: stated[key] for key in stated if "_tokens" in key and stated[key] is not None}
         self._usage = {**self._usage, "output_tokens": None, **counts}
-        self._size_at_delta = self.size
+        self._last_delta, self._size_at_delta = data, self.size
         self.choice().finish = read_finish(as_object(data.get("delta")))
         earlier, self._delta = self._delta, event
         return earlier
 
-    def evidence(self) -> Evidence:
-        report = read_usage(self._usage)
+    def summarise(self) -> None:
+        report = read_usage(self._usage, self._last_delta)
         if self._size_at_delta is None:
             # Ollama opens with a guess at the prompt. A server that knows what it has cached has tokenized it.
-            report = Report(report.prompt_tokens, None, report.cached_tokens) if CACHE_READ in self._usage else Report()
+            report = replace(report, completion_tokens=None) if CACHE_READ in self._usage else Report()
         self.seen.report = report
         self.seen.stale = self._size_at_delta is not None and self._size_at_delta < self.size
-        return self.seen
 
     @property
     def complete(self) -> bool:

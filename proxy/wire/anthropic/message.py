@@ -5,11 +5,12 @@ from typing import Any
 from proxy.evidence import Finish, Fragment, Report, ToolCall
 from proxy.usage import Usage
 from proxy.wire import jsontext
+from proxy.wire.counts import filled, read_counts
+from proxy.wire.finishes import finish_of
 from proxy.wire.jsontext import count, utf8
 
 CACHE_READ = "cache_read_input_tokens"
 CACHE_WRITTEN = "cache_creation_input_tokens"
-_FINISHES = {"end_turn": Finish.STOP, "stop_sequence": Finish.STOP, "max_tokens": Finish.LENGTH}
 
 
 def block_output(block: dict[str, Any]) -> Fragment:
@@ -23,21 +24,26 @@ def block_output(block: dict[str, Any]) -> Fragment:
 
 
 def read_finish(holder: dict[str, Any]) -> Finish | None:
-    reason = holder.get("stop_reason")
-    return _FINISHES.get(reason, Finish.OTHER) if reason and type(reason) is str else None
+    return finish_of(holder.get("stop_reason"))
 
 
-def read_usage(usage: dict[str, Any]) -> Report:
-    fresh, cached, written = (count(usage.get(key)) for key in ("input_tokens", CACHE_READ, CACHE_WRITTEN))
-    prompt = None if fresh is None else fresh + (cached or 0) + (written or 0)
-    return Report(prompt, count(usage.get("output_tokens")), cached or 0)
+def read_usage(usage: dict[str, Any], holder: dict[str, Any] | None = None) -> Report:
+    """`holder` is the message or the event that the usage came in."""
+    report = read_counts({key: value for key, value in usage.items() if key != CACHE_READ})
+    cached, written = count(usage.get(CACHE_READ)) or 0, count(usage.get(CACHE_WRITTEN)) or 0
+    report.cached_tokens = cached or report.cached_tokens
+    if report.prompt_tokens is not None and not report.prompt_beside:
+        report.cache_added = cached + written
+        report.prompt_tokens += report.cache_added
+    return filled(report, holder) if holder else report
 
 
 def corrections(theirs: dict[str, Any], usage: Usage) -> dict[str, int]:
     """The members that must change for the server's usage to state the bill."""
     report = read_usage(theirs)
-    changes = {} if report.completion_tokens == usage.completion_tokens else {"output_tokens": usage.completion_tokens}
-    if (report.prompt_tokens, report.cached_tokens) != (usage.prompt_tokens, usage.cached_tokens):
+    prompt, completion = report.as_stated()
+    changes = {} if completion == usage.completion_tokens else {"output_tokens": usage.completion_tokens}
+    if (prompt, report.cached_tokens) != (usage.prompt_tokens, usage.cached_tokens):
         changes["input_tokens"] = usage.prompt_tokens - usage.cached_tokens
         if usage.cached_tokens or theirs.get(CACHE_READ):
             changes[CACHE_READ] = usage.cached_tokens

@@ -1,25 +1,34 @@
 """A transcript as JSON, which is both a whole answer and a stream's last event, and the stream that builds one."""
 
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from proxy.evidence import Finish, Fragment, Report
 from proxy.usage import Usage
-from proxy.wire import jsontext
+from proxy.wire import counts, jsontext
 from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.framing import Framer, is_error_line
-from proxy.wire.jsontext import as_object, count, utf8
+from proxy.wire.jsontext import as_object, utf8
+from proxy.wire.runs import Part, Shape
 from proxy.wire.stream import Stream
 
 _LONGEST_SECONDS = 10**7
 
 
+class _Delta(Struct, gc=False):
+    type: Literal["transcript.text.delta"]
+    delta: str
+
+
+_SHAPE = Shape(_Delta, Part.TEXT, "delta")
+
+
 def read_report(transcript: dict[str, Any]) -> Report:
-    usage = as_object(transcript.get("usage"))
-    return Report(
-        count(usage.get("input_tokens", usage.get("prompt_tokens"))),
-        count(usage.get("output_tokens", usage.get("completion_tokens"))),
-        audio_ms=_milliseconds(usage.get("seconds")) or _milliseconds(transcript.get("duration")),
-    )
+    report = counts.read_report(transcript)
+    seconds = as_object(transcript.get("usage")).get("seconds")
+    report.audio_ms = _milliseconds(seconds) or _milliseconds(transcript.get("duration"))
+    return report
 
 
 def _milliseconds(seconds: Any) -> int:
@@ -34,7 +43,7 @@ def with_billed_usage(transcript: bytes, usage: Usage) -> bytes:
     """The same bytes if they state the bill, or state seconds alone: those are what the tokens were estimated from."""
     document = jsontext.load_object(transcript)
     report = read_report(document)
-    stated = (report.prompt_tokens, report.completion_tokens)
+    stated = report.as_stated()
     in_seconds = report.audio_ms and stated == (None, None)
     if not document or in_seconds or stated == (usage.prompt_tokens, usage.completion_tokens):
         return transcript
@@ -59,6 +68,7 @@ class TranscriptStream(Stream):
         data = jsontext.load_object(self.framer.payload(event))
         if data.get("type") == "transcript.text.delta":
             self.take(Fragment(utf8(data.get("delta"))))
+            self.begin_run(event, _SHAPE)
         elif data.get("type") == "transcript.text.done":
             if not self.size:
                 self.take(Fragment(utf8(data.get("text"))))

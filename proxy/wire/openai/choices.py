@@ -4,10 +4,10 @@ from typing import Any
 
 from proxy.evidence import Choice, Finish, Fragment, ToolCall
 from proxy.wire import jsontext
+from proxy.wire.finishes import finish_of
 from proxy.wire.jsontext import as_list, as_object, utf8
 
 _ECHO_ENDING = 32  # bytes
-_FINISHES = {"stop": Finish.STOP, "eos_token": Finish.STOP, "stop_sequence": Finish.STOP, "length": Finish.LENGTH}
 
 
 def read_output(entry: dict[str, Any]) -> Fragment:
@@ -28,7 +28,7 @@ def read_output(entry: dict[str, Any]) -> Fragment:
 
 def read_finish(entry: dict[str, Any]) -> Finish | None:
     reason = entry.get("finish_reason")
-    return _FINISHES.get(reason, Finish.OTHER) if reason and type(reason) is str else None
+    return finish_of(reason.get("type") if type(reason) is dict else reason)  # an object, from some versions of SGLang
 
 
 def is_error(answer: dict[str, Any]) -> bool:

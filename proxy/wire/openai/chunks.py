@@ -4,21 +4,27 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
-from proxy.evidence import Evidence
+from msgspec import Raw
+
+from proxy.evidence import Report, read_id
 from proxy.usage import Usage
 from proxy.wire import jsontext
+from proxy.wire.counts import read_report
 from proxy.wire.dialects import OPENAI, broken_stream
-from proxy.wire.framing import CR, LF, Framer, is_error_line
+from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import Piece, as_list, as_object, count
 from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
-from proxy.wire.openai.plain import decode_plain
-from proxy.wire.openai.reports import Reports, is_placeholder
+from proxy.wire.openai.reasoning import without_reasoning
+from proxy.wire.openai.reports import Reports
+from proxy.wire.openai.shapes import decode_running_usage, shape_of
 from proxy.wire.openai.usage import billed_usage
-from proxy.wire.stream import MAX_OUTPUT_BYTES, UNSEEN, Stream
+from proxy.wire.runs import Part
+from proxy.wire.stream import UNSEEN, Stream
 
 _ENVELOPE_KEYS = ("id", "object", "created", "model", "system_fingerprint")
 _TRAILER_KEYS = {*_ENVELOPE_KEYS, "choices", "usage", "timings", "service_tier", "obfuscation"}
 _MOST_UNSEEN = 1 << 16  # in one chunk
+_END_OF_OBJECT = ord("}")
 
 
 class View(Enum):
@@ -42,7 +48,10 @@ class ChunkStream(Stream):
         envelope: dict[str, Any],
         choices_per_prompt: int,
         echo_of: Callable[[int], Echo] | None,
+        hides_timings: bool = False,
+        hides_reasoning: bool = False,
     ) -> None:
+        """It hides what the proxy asked the server for, and the client did not."""
         super().__init__(framer)
         self._view = view
         self._envelope = envelope  # for chunks of our own making; the server's first chunk replaces it
@@ -54,75 +63,77 @@ class ChunkStream(Stream):
         self._last_finished: int | None = None
         self._last_usage: dict[str, Any] = {}
         self._arriving = [0]  # the choices in the latest chunk, which may not have been admitted
-        self._unread_usage = b""
-        self._plain_sailing = False
+        self._hides_timings = hides_timings
+        self._hides_reasoning = hides_reasoning
         self._hidden_usage = b',"usage":null' if view in _ASKED else b""
+        self._counts_in = ""  # the member that has the running counts of this run's chunks
         self._finish_chunk = self._trailer = self._done = b""  # events that are kept back
 
-    def feed(self, data: bytes) -> bytes:
-        if self._plain_sailing and not (self.framer.buffer or self.waiting):
-            return self._on_plain_chunk(data) or super().feed(data)
-        return super().feed(data)
-
     def on_event(self, event: bytes) -> bytes:
-        if self._plain_sailing and (output := self._on_plain_chunk(event)):
-            return output
-        self._read_last_usage()
-        output = self._on_any_event(event, self.framer.payload(event))
-        choices = self.seen.choices
-        one_is_open = len(choices) == 1 and 0 in choices and not (choices[0].finish or self.ended)
-        self._plain_sailing = one_is_open and self._view is not View.RUNNING and not self._echo_of
-        return output
-
-    def _on_plain_chunk(self, event: bytes) -> bytes:
-        """What `_on_any_event` would do, in one pass, leaving a running count unparsed until it is wanted.
-
-        Empty, with nothing changed, unless `event` is one whole plain chunk that fits.
-        """
-        if event[:6] != b"data: " or event.find(b"\n") != len(event) - 2 or event[-1] != LF or CR in event:
-            return b""
-        try:
-            chunk = decode_plain(event[6:])
-        except (ValueError, RecursionError):
-            return b""
-        entry, usage = chunk.choices[0], bytes(chunk.usage)
-        delta = entry.delta
-        text = (delta.content or entry.text or "").encode()
-        reasoning = (delta.reasoning_content or delta.reasoning or "").encode()
-        size = self.size + len(text) + len(reasoning)
-        if not self.size < size <= self.size_allowed or size > MAX_OUTPUT_BYTES:
-            return b""
-        if usage[:1] == b"{":
-            self._unread_usage = usage
-        elif self._unread_usage:
-            self._read_last_usage()
-        self.size = size
-        self.seen.choices[0].add(text, reasoning)
-        return self._without_running_usage(event, usage) if usage else event
-
-    def _read_last_usage(self) -> None:
-        if self._unread_usage:
-            self._last_usage, self._unread_usage = jsontext.load_object(self._unread_usage), b""
-            self._reports.saw_running(self._last_usage, 0)
-
-    def _on_any_event(self, event: bytes, payload: bytes | None) -> bytes:
+        payload = self.framer.payload(event)
         chunk = jsontext.load_object(payload) if payload != b"[DONE]" else None
         if not payload or not chunk:
             return self._on_other_event(event, payload)
-        if not self._has_envelope and chunk.get("choices"):
+        entries, usage = as_list(chunk.get("choices")), chunk.get("usage")
+        if not self._has_envelope and entries:
             self._envelope.update({key: chunk[key] for key in _ENVELOPE_KEYS if key in chunk})
-            self._has_envelope = True
-        index, has_news, finishes = self._take_choices(as_list(chunk.get("choices")), chunk.get("usage"))
+            self._has_envelope, self.seen.answer_id = True, read_id(chunk.get("id"))
+        counts_in = "usage" if type(usage) is dict else "timings" if chunk.get("timings") else ""
+        report = read_report(chunk) if counts_in else None
+        index, has_news, finishes = self._take_choices(entries, report)
+        if report is None and (finishes or not has_news):
+            report = read_report(chunk)
         if is_error(chunk):
             self.seen.failed = has_news = True
-        if "usage" in chunk:
-            usage = chunk["usage"]
-            if type(usage) is dict and not (has_news or self._says_more(chunk)):
-                return self._on_trailer(event, payload, usage)
-            event = self._on_running_usage(event, payload, usage, index)
+        elif len(entries) == 1 and has_news and not finishes:
+            self._expect_more(event, chunk, counts_in)
+        if report and type(usage) is dict and not (has_news or self._says_more(chunk)):
+            return self._on_trailer(event, payload, usage, report)
+        if report:
+            self._note_counts(usage, report, index)
+        event = self._as_shown(event, chunk, report, index, finishes)
         if self._finish_chunk:
             return self.release() + self._pass_or_hold(event, finishes)
         return self._pass_or_hold(event, finishes) if finishes else event
+
+    def _expect_more(self, event: bytes, chunk: dict[str, Any], counts_in: str) -> None:
+        choices = self.seen.choices
+        if len(choices) > 1 or 0 not in choices or choices[0].finish or self._echo_of:
+            return
+        if counts_in == "timings" and "usage" in chunk:
+            return
+        shape = shape_of(as_object(chunk["choices"][0]), choices[0], counts_in)
+        drops_null = "usage" in chunk and not self._hidden_usage
+        self._counts_in = counts_in
+        self.begin_run(event, shape, edited=bool(counts_in) or drops_null or self._hides_reasoning)
+
+    def edit_in_run(self, event: bytes, decoded: Any) -> bytes | None:
+        run, counts_in = self.run, self._counts_in
+        assert run
+        if self._hides_reasoning and run.shape.part is Part.REASONING:
+            return b"" if not counts_in or bytes(getattr(decoded, counts_in))[:1] == b"{" else None
+        if counts_in == "timings":
+            member = b',"timings":' + decoded.timings
+            return None if member[-1] != _END_OF_OBJECT else _cut(event, member) if self._hides_timings else event
+        if not counts_in:
+            return event if self._hidden_usage or not decoded.usage else _cut(event, b',"usage":null')
+        if self._view is View.RUNNING:
+            return event if self._needs_no_repair(decoded.usage, self.seen.choices[0].chunks + run.events + 1) else None
+        member = b',"usage":' + decoded.usage
+        return _cut(event, member, self._hidden_usage) if member[-1] == _END_OF_OBJECT else None
+
+    def _needs_no_repair(self, running: Raw, chunks: int) -> bool:
+        try:
+            usage = decode_running_usage(running)
+        except ValueError:
+            return False
+        adds_up = usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
+        return adds_up and usage.completion_tokens >= chunks and not self._reports.began_at_the_prompt
+
+    def after_run(self, last_event: bytes, text: bytes) -> None:
+        if self._counts_in:
+            chunk = jsontext.load_object(self.framer.payload(last_event))
+            self._note_counts(chunk.get("usage"), read_report(chunk), 0)
 
     def _says_more(self, chunk: dict[str, Any]) -> bool:
         """Whether a chunk with no output has news of the server's own. After a finish, that was moved off it."""
@@ -138,7 +149,7 @@ class ChunkStream(Stream):
             return event  # a keep-alive must not cost the client its usage
         return self.release() + event
 
-    def _take_choices(self, entries: list[Any], usage: object) -> tuple[int | None, bool, bool]:
+    def _take_choices(self, entries: list[Any], report: Report | None) -> tuple[int | None, bool, bool]:
         """The last choice's index, whether any choice is still under way, and whether one finishes here."""
         found = []
         output = b""
@@ -149,8 +160,8 @@ class ChunkStream(Stream):
                 new = self._echo(index).output_of(sent) if self._echo_of else sent
                 output += new.joined()
                 found.append((index, entry, sent, new))
-        if not output and len(found) == 1 and type(usage) is dict and not read_finish(found[0][1]):
-            output = UNSEEN * min(self._reports.rise(usage, found[0][0]), _MOST_UNSEEN)
+        if not output and len(found) == 1 and report and not read_finish(found[0][1]):
+            output = UNSEEN * min(self._reports.rise(report, found[0][0]), _MOST_UNSEEN)
         self._arriving = [index for index, *_ in found]
         self.admit(output)
         has_news = finishes = False
@@ -172,25 +183,37 @@ class ChunkStream(Stream):
             self._echoes[index] = self._echo_of(index)
         return self._echoes[index]
 
-    def _on_running_usage(self, event: bytes, payload: bytes, usage: object, index: int | None) -> bytes:
+    def _note_counts(self, usage: object, report: Report, index: int | None) -> None:
         if type(usage) is dict:
             self._last_usage = usage
-            if index is None:
-                self._reports.saw_trailer(usage, self.size, None)
-            else:
-                self._reports.saw_running(usage, index)
-                if self._view is View.RUNNING and not is_placeholder(usage):
-                    shown = self._put_right(usage, index)
-                    return event if shown == usage else self._edited(event, {"usage": jsontext.dumps(shown)})
-        return self._without_running_usage(event, bytes(jsontext.members(payload)["usage"]))
+        elif not report.outside_usage:
+            return
+        if index is None:
+            self._reports.saw_trailer(report, self.size, None)
+        else:
+            self._reports.saw_running(report, index)
 
-    def _put_right(self, usage: dict[str, Any], index: int) -> dict[str, Any]:
-        completion = self._reports.running_count(usage, index)
+    def _as_shown(
+        self, event: bytes, chunk: dict[str, Any], report: Report | None, index: int | None, finishes: bool
+    ) -> bytes:
+        if "usage" in chunk:
+            usage = chunk["usage"]
+            wanted = self._view is View.RUNNING and type(usage) is dict
+            if wanted and report and index is not None and not report.is_placeholder:
+                event = self._with_running_count(event, usage, self._reports.running_count(report, index))
+            elif usage is not None or not self._hidden_usage:
+                event = self._without(event, "usage", self._hidden_usage)
+        if self._hides_timings and "timings" in chunk and index is not None and not finishes:
+            event = self._without(event, "timings")
+        return without_reasoning(event, chunk, self.framer) if self._hides_reasoning else event
+
+    def _with_running_count(self, event: bytes, usage: dict[str, Any], completion: int) -> bytes:
         total = (count(usage.get("prompt_tokens")) or 0) + completion
-        return {**usage, "completion_tokens": completion, "total_tokens": total}
+        shown = {**usage, "completion_tokens": completion, "total_tokens": total}
+        return event if shown == usage else self._edited(event, {"usage": jsontext.dumps(shown)})
 
-    def _on_trailer(self, event: bytes, payload: bytes, usage: dict[str, Any]) -> bytes:
-        self._reports.saw_trailer(usage, self.size, self._last_finished)
+    def _on_trailer(self, event: bytes, payload: bytes, usage: dict[str, Any], report: Report) -> bytes:
+        self._reports.saw_trailer(report, self.size, self._last_finished)
         self._trailer, self._last_usage = event, usage
         if not self._finish_chunk:
             return b""
@@ -212,14 +235,10 @@ class ChunkStream(Stream):
         self._finish_chunk = event
         return b""
 
-    def _without_running_usage(self, event: bytes, usage: bytes) -> bytes:
-        """Null for a client that asked for usage, and no key for one that did not."""
-        if self._hidden_usage and usage == b"null":
-            return event
-        # With continuous usage this is every chunk, so the common form is cut out where it stands.
-        if event.count(b'"usage"') == 1 and (cut := event.replace(b',"usage":' + usage, self._hidden_usage)) != event:
-            return cut
-        return self._edited(event, {"usage": b"null" if self._hidden_usage else None})
+    def _without(self, event: bytes, key: str, null: bytes = b"") -> bytes:
+        """With `null`, the member stays as that: a client that asked for usage finds the key in every chunk."""
+        member = b',"%b":' % key.encode() + jsontext.members(self.framer.payload(event) or b"")[key]
+        return _cut(event, member, null) or self._edited(event, {key: b"null" if null else None})
 
     def _edited(self, event: bytes, changes: dict[str, Piece | None]) -> bytes:
         return self.framer.rewritten(event, jsontext.edit(self.framer.payload(event) or b"", changes))
@@ -233,10 +252,8 @@ class ChunkStream(Stream):
         choices = self.seen.choices.values()
         return self.ended or (bool(choices) and all(choice.finish for choice in choices))
 
-    def evidence(self) -> Evidence:
-        self._read_last_usage()
+    def summarise(self) -> None:
         self._reports.summarise(self.seen, self.size, self.ended)
-        return self.seen
 
     def closing_events(self, usage: Usage) -> bytes:
         billed = billed_usage(self._last_usage, usage)
@@ -266,3 +283,9 @@ class ChunkStream(Stream):
 
     def error_event(self, message: str) -> bytes:
         return self.framer.event(OPENAI.error_body(broken_stream(message)))
+
+
+def _cut(event: bytes, member: bytes, replacement: bytes = b"") -> bytes | None:
+    """With running counts every chunk is edited, so the usual spelling of a member is cut out where it stands."""
+    around = event.split(member)
+    return replacement.join(around) if len(around) == 2 else None

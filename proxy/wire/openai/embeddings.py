@@ -1,12 +1,15 @@
 """POST /v1/embeddings."""
 
-from proxy.evidence import Evidence, Report
+from proxy.evidence import Evidence, read_id
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
 from proxy.wire.call import JsonCall
+from proxy.wire.counts import OUTSIDE_USAGE, read_report
 from proxy.wire.fields import Fields
 from proxy.wire.jsontext import count
 from proxy.wire.openai.chat import read_conversation
+
+_TRUNCATION_KEYS = ("truncate_prompt_tokens", "max_tokens_per_doc", "truncate")  # vLLM's, Cohere's and TEI's
 
 
 class InputOnly(JsonCall):
@@ -16,10 +19,12 @@ class InputOnly(JsonCall):
 
     def read(self, answer: bytes) -> Evidence:
         members = jsontext.readable_members(answer)  # leaves the vectors unparsed
-        usage = jsontext.load_object(members.get("usage"))
-        prompt = count(usage.get("prompt_tokens"))
-        report = Report(prompt or count(usage.get("total_tokens")) or prompt, 0)
-        return Evidence(report=report, failed=members.get("error", jsontext.NULL) != jsontext.NULL)
+        stated = {key: jsontext.load_object(members[key]) for key in members.keys() & {"usage", *OUTSIDE_USAGE}}
+        report = read_report(stated)
+        total = count(stated.get("usage", {}).get("total_tokens"))
+        report.prompt_tokens, report.completion_tokens = report.prompt_tokens or total or report.prompt_tokens, 0
+        failed = members.get("error", jsontext.NULL) != jsontext.NULL
+        return Evidence(report=report, failed=failed, answer_id=read_id(jsontext.load_value(members.get("id"))))
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:
         members = jsontext.readable_members(answer)
@@ -40,3 +45,8 @@ class Embeddings(InputOnly):
             self.prompt.template_arguments.setdefault("add_generation_prompt", False)
         else:  # llama.cpp
             self.prompt = prompts.read_inputs(fields, "content")
+        self.prompt.truncated = asks_to_truncate(fields)
+
+
+def asks_to_truncate(fields: Fields) -> bool:
+    return any(fields.value(key) for key in _TRUNCATION_KEYS)

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from proxy.catalog.profiles import Profile
-from proxy.evidence import Choice, Evidence
+from proxy.evidence import Choice, Evidence, read_id
 from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.call import JsonCall
+from proxy.wire.counts import read_report
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import Piece, as_list, as_object
 from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
 from proxy.wire.openai.chunks import ChunkStream, View
-from proxy.wire.openai.usage import read_usage, with_billed_usage
+from proxy.wire.openai.usage import with_billed_usage
 from proxy.wire.stream import MAX_CHOICES, Stream
 
 
@@ -69,7 +70,7 @@ class Generation(JsonCall):
 
     def read(self, answer: bytes) -> Evidence:
         document = jsontext.load_object(answer)
-        evidence = Evidence(report=read_usage(as_object(document.get("usage"))))
+        evidence = Evidence(report=read_report(document), answer_id=read_id(document.get("id")))
         evidence.failed = not document or (is_error(document) and not document.get("choices"))
         for position, entry in enumerate(map(as_object, as_list(document.get("choices")))):
             sent = read_output(entry)

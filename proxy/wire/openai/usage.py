@@ -1,25 +1,11 @@
-"""The `usage` object: reading a server's, and writing the billed one over it."""
+"""The `usage` object: writing the billed one over a server's."""
 
 from typing import Any
 
-from proxy.evidence import Report
 from proxy.usage import Usage
 from proxy.wire import jsontext
-from proxy.wire.jsontext import as_object, count
-
-
-def read_usage(usage: dict[str, Any]) -> Report:
-    cached = as_object(usage.get("prompt_tokens_details")).get("cached_tokens")
-    # SGLang puts reasoning tokens at the top.
-    reasoning = as_object(usage.get("completion_tokens_details")).get("reasoning_tokens") or usage.get(
-        "reasoning_tokens"
-    )
-    return Report(
-        count(usage.get("prompt_tokens")),
-        count(usage.get("completion_tokens")),
-        count(cached) or 0,
-        count(reasoning) or 0,
-    )
+from proxy.wire.counts import read_counts
+from proxy.wire.jsontext import as_object
 
 
 def billed_usage(original: dict[str, Any], usage: Usage) -> dict[str, Any]:
@@ -30,7 +16,7 @@ def billed_usage(original: dict[str, Any], usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
     }
-    reported = read_usage(original)
+    reported = read_counts(original)
     for details, key, theirs, ours in (
         ("prompt_tokens_details", "cached_tokens", reported.cached_tokens, usage.cached_tokens),
         ("completion_tokens_details", "reasoning_tokens", reported.reasoning_tokens, usage.reasoning_tokens),

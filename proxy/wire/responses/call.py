@@ -5,12 +5,13 @@ The only state on a server that a request may name is a previous response, since
 
 from typing import Any
 
-from proxy.evidence import Choice, Evidence
+from proxy.evidence import Choice, Evidence, read_id
 from proxy.prompt import Media, Prompt
 from proxy.refusal import Refusal
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
 from proxy.wire.call import JsonCall
+from proxy.wire.counts import read_report
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import as_list, as_object
@@ -48,9 +49,10 @@ class Responses(JsonCall):
             return Evidence(failed=True)
         return Evidence(
             {0: Choice.whole([document.read_output(response)], document.read_finish(response))},
-            document.read_report(response),
+            read_report(response),
             failed=document.has_failed(response),
             stored_id=document.read_stored_id(response) if self._stores else None,
+            answer_id=read_id(response.get("id")),
         )
 
     def repaired(self, answer: bytes, usage: Usage) -> bytes:

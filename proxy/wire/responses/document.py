@@ -2,28 +2,21 @@
 
 from typing import Any
 
-from proxy.evidence import Finish, Fragment, Report, ToolCall
+from proxy.evidence import Finish, Fragment, ToolCall
 from proxy.usage import Usage
 from proxy.wire import jsontext
+from proxy.wire.finishes import finish_of
 from proxy.wire.jsontext import as_list, as_object, count, utf8
-
-
-def read_report(response: dict[str, Any]) -> Report:
-    usage = as_object(response.get("usage"))
-    return Report(
-        count(usage.get("input_tokens")),
-        count(usage.get("output_tokens")),
-        count(as_object(usage.get("input_tokens_details")).get("cached_tokens")) or 0,
-        count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")) or 0,
-    )
 
 
 def read_finish(response: dict[str, Any]) -> Finish | None:
     if has_failed(response):
         return None
+    if finish_of(response.get("status")) is Finish.ABORTED:
+        return Finish.ABORTED
     if response.get("status") == "incomplete":
-        capped = as_object(response.get("incomplete_details")).get("reason") == "max_output_tokens"
-        return Finish.LENGTH if capped else Finish.OTHER
+        finish = finish_of(as_object(response.get("incomplete_details")).get("reason"))
+        return finish if finish in (Finish.LENGTH, Finish.ABORTED) else Finish.OTHER
     last = as_object((as_list(response.get("output")) or [{}])[-1])
     return Finish.STOP if last.get("type", "message") == "message" else Finish.OTHER
 

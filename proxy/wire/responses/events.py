@@ -2,17 +2,33 @@
 
 from typing import Any
 
-from proxy.evidence import Fragment, ToolCall
+from msgspec import Struct
+
+from proxy.evidence import Fragment, ToolCall, read_id
 from proxy.usage import Usage
 from proxy.wire import jsontext
+from proxy.wire.counts import read_report
 from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import as_object, utf8
 from proxy.wire.responses import document
-from proxy.wire.responses.items import DELTAS, Event, Items
+from proxy.wire.responses.items import ADDRESS_KEYS, DELTAS, Event, Items
+from proxy.wire.runs import Part, Shape
 from proxy.wire.stream import Stream
 
-_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+
+
+class _Delta(Struct, gc=False):
+    type: str
+    delta: str
+    item_id: str | None = None
+    output_index: int | None = None
+    content_index: int | None = None
+    summary_index: int | None = None
+
+
+_SHAPES = {part: Shape(_Delta, part, "delta", "type", *ADDRESS_KEYS) for part in Part}
 
 
 class ResponseStream(Stream):
@@ -31,7 +47,8 @@ class ResponseStream(Stream):
         if type(event_type) is not str:
             event_type = ""
         if event_type in DELTAS:
-            self._on_delta(event_type, data)
+            if part := self._on_delta(event_type, data):
+                self.begin_run(event, _SHAPES[part])
         elif event_type in _LAST_EVENTS:
             self._on_last(event_type, as_object(data.get("response")))
             self._last_event = event
@@ -43,18 +60,28 @@ class ResponseStream(Stream):
         self._sequence_number = data.get("sequence_number", self._sequence_number)
         return event
 
-    def _on_delta(self, event_type: str, data: Event) -> None:
-        text, kind = utf8(data.get("delta")), DELTAS[event_type]
+    def _on_delta(self, event_type: str, data: Event) -> Part | None:
+        """The part of the choice that it added to, if any."""
+        text, kind, part = utf8(data.get("delta")), DELTAS[event_type], None
         if not kind.parts:
+            part = Part.ARGUMENTS
             self.take(Fragment(calls=[ToolCall.read(b"", text)]))
         elif not kind.is_reasoning:
+            part = Part.TEXT
             self.take(Fragment(text))
         elif self._reasoning_type in ("", event_type):  # a summary beside the reasoning itself was not generated twice
+            part = Part.REASONING
             self.take(Fragment(reasoning=text))
             self._reasoning_type = event_type
         else:
             self.admit(text)
         self._items.extend(event_type, data, text)
+        return part if text else None
+
+    def after_run(self, last_event: bytes, text: bytes) -> None:
+        data = jsontext.load_object(self.framer.payload(last_event))
+        self._items.extend(data["type"], data, text)
+        self._sequence_number = data.get("sequence_number", self._sequence_number)
 
     def _on_structure(self, event_type: str, data: Event, size: int) -> None:
         item = as_object(data.get("item"))
@@ -74,13 +101,14 @@ class ResponseStream(Stream):
         if not self.size:
             self.take(document.read_output(response))
         self._describe(response)
-        self.seen.report = document.read_report(response)
+        self.seen.report = read_report(response)
         self.seen.failed |= event_type == "response.failed" or document.has_failed(response)
         self.choice().finish = None if self.seen.failed else document.read_finish(response)
         self.ended = True
 
     def _describe(self, response: dict[str, Any]) -> None:
         self._response.update(response)
+        self.seen.answer_id = read_id(self._response.get("id"))
         if self._stores:
             self.seen.stored_id = document.read_stored_id(self._response)
 

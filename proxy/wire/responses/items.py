@@ -1,6 +1,6 @@
 """The output items of a streamed response, kept so that a stream that is cut can close them as a server would.
 
-Events name their item by `output_index`, or on llama.cpp only by its id. A *run* is the deltas of one text.
+Events name their item by `output_index`, or on llama.cpp only by its id. A *passage* is the deltas of one text.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from proxy.wire.framing import Overrun
 from proxy.wire.jsontext import as_object
 from proxy.wire.stream import MAX_OUTPUT_BYTES
 
-_ADDRESS_KEYS = ("item_id", "output_index", "content_index", "summary_index")
+ADDRESS_KEYS = ("item_id", "output_index", "content_index", "summary_index")
 _ENTRY_BYTES = 1024  # charged for each thing that is kept, so that their number is bounded too
 
 Event: TypeAlias = dict[str, Any]
@@ -39,7 +39,7 @@ DELTAS = {
 
 
 @dataclass(slots=True)
-class _Run:
+class _Passage:
     delta_type: str
     address: Event
     text: bytearray = field(default_factory=bytearray)
@@ -50,7 +50,7 @@ class _Run:
 class _Item:
     body: dict[str, Any]
     index: int
-    runs: dict[tuple[object, ...], _Run] = field(default_factory=dict)
+    passages: dict[tuple[object, ...], _Passage] = field(default_factory=dict)
     open_part: Event | None = None  # the event that began it
     is_open: bool = True
 
@@ -61,7 +61,7 @@ class Items:
         self._by_name: dict[int | str, _Item] = {}
         self._kept_bytes = 0
         self._last_place: list[object] = []
-        self._last_run = _Run("", {})
+        self._last_passage = _Passage("", {})
 
     def begin(self, event: Event, size: int) -> None:
         self._keep(size)
@@ -82,17 +82,17 @@ class Items:
 
     def had_deltas(self, event: Event) -> bool:
         item = self._named(event)
-        return bool(item.runs if item else self._last_run.text)
+        return bool(item.passages if item else self._last_passage.text)
 
     def extend(self, delta_type: str, event: Event, text: bytes) -> None:
-        place = [delta_type, *map(event.get, _ADDRESS_KEYS)]
+        place = [delta_type, *map(event.get, ADDRESS_KEYS)]
         if place != self._last_place:
-            self._last_run = self._run(delta_type, event)
-            self._last_place = [delta_type, *map(self._last_run.address.get, _ADDRESS_KEYS)]
-        self._last_run.text += text
+            self._last_passage = self._passage(delta_type, event)
+            self._last_place = [delta_type, *map(self._last_passage.address.get, ADDRESS_KEYS)]
+        self._last_passage.text += text
 
     def note(self, event_type: str, event: Event, size: int) -> None:
-        """Any other event. It may begin or end a part, or end a run."""
+        """Any other event. It may begin or end a part, or end a passage."""
         if (item := self._named(event)) is None:
             return
         if event_type.endswith("_part.added"):
@@ -100,8 +100,8 @@ class Items:
             item.open_part = event
         elif event_type.endswith("_part.done"):
             item.open_part = None
-        elif run := item.runs.get((event_type.removesuffix(".done") + ".delta", *_address(event).values())):
-            run.is_open = False
+        elif passage := item.passages.get((event_type.removesuffix(".done") + ".delta", *_address(event).values())):
+            passage.is_open = False
 
     def close(self) -> Iterator[Event]:
         """The events that end every open item where it stands."""
@@ -113,16 +113,16 @@ class Items:
     def output(self) -> list[dict[str, Any]]:
         return [item.body for item in self._all]
 
-    def _run(self, delta_type: str, event: Event) -> _Run:
+    def _passage(self, delta_type: str, event: Event) -> _Passage:
         address = _address(event)
         item = self._named(event) or (self._all[-1] if self._all else None)
         if item is None:
-            return _Run(delta_type, address)
+            return _Passage(delta_type, address)
         key = (delta_type, *address.values())
-        if key not in item.runs:
+        if key not in item.passages:
             self._keep(sum(len(value) for value in address.values() if type(value) is str))
-            item.runs[key] = _Run(delta_type, address)
-        return item.runs[key]
+            item.passages[key] = _Passage(delta_type, address)
+        return item.passages[key]
 
     def _named(self, event: Event) -> _Item | None:
         return next(filter(None, map(self._by_name.get, _names(event))), None)
@@ -140,23 +140,28 @@ def _names(event: Event) -> list[int | str]:
 
 
 def _address(event: Event) -> Event:
-    return {key: event[key] for key in _ADDRESS_KEYS if type(event.get(key)) in (int, str)}
+    return {key: event[key] for key in ADDRESS_KEYS if type(event.get(key)) in (int, str)}
 
 
 def _closing_events(item: _Item) -> Iterator[Event]:
     built: dict[str, Any] = {}
     part = as_object(item.open_part and item.open_part.get("part"))
-    for run in item.runs.values():
-        kind = DELTAS[run.delta_type]
-        written: dict[str, Any] = {kind.member: run.text.decode(errors="replace")}
-        if run.is_open:
-            yield {"type": run.delta_type.removesuffix("delta") + "done", **run.address, "logprobs": [], **written}
+    for passage in item.passages.values():
+        kind = DELTAS[passage.delta_type]
+        written: dict[str, Any] = {kind.member: passage.text.decode(errors="replace")}
+        if passage.is_open:
+            yield {
+                "type": passage.delta_type.removesuffix("delta") + "done",
+                **passage.address,
+                "logprobs": [],
+                **written,
+            }
         if not kind.parts:
             built.update(written)
             continue
         annotations: dict[str, Any] = {"annotations": []} if kind.part_type == "output_text" else {}
         built.setdefault(kind.parts, []).append({"type": kind.part_type, **annotations, **written})
-        if item.open_part and _address(item.open_part) == run.address:
+        if item.open_part and _address(item.open_part) == passage.address:
             part = built[kind.parts][-1]
     if item.open_part:
         yield {"type": item.open_part["type"].removesuffix("added") + "done", **_address(item.open_part), "part": part}
