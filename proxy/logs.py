@@ -28,8 +28,10 @@ _MOST_CAUSES = 5
 _GATHER_SECONDS = 0.05
 _FLUSH_SECONDS = 2.0
 _STDERR = 2
+_DELETE = 0x7F
 _BARE_WORD = re.compile(r"[\w./:@+-]+", re.ASCII)
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Controls, line separators, and what turns text around. JSON itself escapes only the first 32.
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 _encode = msgspec.json.Encoder().encode
 
@@ -64,7 +66,7 @@ class Sink:
 
     def _line(self, fields: dict[str, Any]) -> bytes:
         try:
-            return _encode(fields) + b"\n" if self.as_json else _as_text(fields).encode()
+            return _as_json(fields) if self.as_json else _as_text(fields).encode()
         except UnicodeEncodeError:
             return self._line({key: _without_surrogates(value) for key, value in fields.items()})
 
@@ -214,6 +216,13 @@ def _second(seconds: int) -> str:
 
 def _without_surrogates(value: object) -> object:
     return value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _as_json(fields: dict[str, Any]) -> bytes:
+    line = _encode(fields)
+    if not line.isascii() or _DELETE in line:
+        line = _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", line.decode()).encode()
+    return line + b"\n"
 
 
 def _as_text(fields: dict[str, Any]) -> str:

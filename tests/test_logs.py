@@ -137,3 +137,18 @@ def test_a_stuck_reader_does_not_keep_the_process_from_ending():
     ) as process:
         assert process.wait(60) == 0
         assert int(process.stdout.read()) > 9000
+
+
+@pytest.mark.parametrize("style", ["json", "text"])
+def test_no_line_holds_a_raw_control_separator_or_direction_mark(style):
+    names = [f"模型{character}" for character in "\x85\x9b\u2028\u2029\u202e\u2066\u200f"] + ["a\x7f"]
+    output = logged(f"""
+        logs.configure({style!r})
+        for name in {names!a}:
+            logs.request_line(record(name), name, None)
+            logging.getLogger("proxy.x").warning("%s", name)
+    """)
+    assert output.replace("\n", "").isprintable()
+    assert "模型" in output
+    if style == "json":
+        assert [json.loads(line)["model"] for line in output.splitlines()[::2]] == names

@@ -22,11 +22,14 @@ class Options:
     models: Sequence[str] = ()  # none means each server's own
     api_key: str | None = None  # as a client would send it
     seconds: float = 120  # for each request
+    offline: bool = False  # the config alone
 
 
 async def checkup(config: Config, options: Options) -> AsyncIterator[Section]:
     """Yields each section as soon as it is known."""
     yield Section("Config", [ok("It is valid."), *(warning(_sentence(text)) for text in warnings(config))])
+    if options.offline:
+        return
     yield Section("Ledger", [await _ledger(config)])
     yield Section("Limits", [await _redis(config.redis) if config.redis else ok("They are kept in the process.")])
     counter = Counter(config)
@@ -117,4 +120,5 @@ def _unserved(config: Config, upstreams: list[Upstream], asked_for: Sequence[str
 
 
 def _sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:]}."
+    """One that begins with a file's name keeps that as it is."""
+    return f"{text[:1].upper()}{text[1:]}." if text.partition(" ")[0].isalpha() else f"{text}."

@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from proxy.check import Finding, Options, Severity, checkup
+from proxy.cli.options import config_option
 from proxy.config import Config, ConfigError, for_upstream, load
 
 _COLOURS = {Severity.OK: "green", Severity.WARNING: "yellow", Severity.PROBLEM: "red"}
@@ -26,8 +27,9 @@ def _key(_: click.Context, __: click.Parameter, value: str | None) -> str | None
 
 
 @click.command("check")
-@click.option("--config", "path", type=Path, metavar="FILE", help="The config file.")
+@config_option
 @click.option("--upstream", metavar="URL", help="One inference server, with no config file.")
+@click.option("--offline", is_flag=True, help="Only validate the config. Reach no server, Redis or ledger.")
 @click.option("--model", "models", multiple=True, metavar="NAME", help="Try only this model. May be repeated.")
 @click.option(
     "--api-key",
@@ -46,7 +48,7 @@ def _key(_: click.Context, __: click.Parameter, value: str | None) -> str | None
     help="For each request.",
 )
 def command(
-    path: Path | None, upstream: str | None, models: tuple[str, ...], api_key: str | None, timeout: float
+    path: Path | None, upstream: str | None, offline: bool, models: tuple[str, ...], api_key: str | None, timeout: float
 ) -> None:
     """Validate a config, and find out how its servers report usage.
 
@@ -59,7 +61,7 @@ def command(
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     logging.getLogger("proxy").setLevel(logging.ERROR)  # the findings say the same, in order
-    found = asyncio.run(_report(config, Options(models, api_key, timeout)))
+    found = asyncio.run(_report(config, Options(models, api_key, timeout, offline)))
     click.echo(f"{_amount(found, Severity.PROBLEM).capitalize()}, {_amount(found, Severity.WARNING)}.")
     if found[Severity.PROBLEM]:
         raise SystemExit(1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from proxy.cli.options import config_option, data_dir_option
 from proxy.config import Address, ConfigError, address, for_upstream
 from proxy.server.engine import ServerError
 from proxy.server.reload import ConfigFile
@@ -18,11 +19,11 @@ def _address(_: click.Context, __: click.Parameter, value: str | None) -> Addres
 
 
 @click.command("serve")
-@click.option("--config", "path", type=Path, metavar="FILE", help="The config file.")
+@config_option
 @click.option("--upstream", metavar="URL", help="One inference server, with no config file and no limits.")
 @click.option("--listen", metavar="HOST:PORT", callback=_address, help="For clients.  [default: 127.0.0.1:8080]")
 @click.option("--admin-listen", metavar="HOST:PORT", callback=_address, help="For probes.  [default: 127.0.0.1:9464]")
-@click.option("--data-dir", type=Path, metavar="FOLDER", help="For the ledger.  [default: ./data]")
+@data_dir_option
 def command(
     path: Path | None, upstream: str | None, listen: Address | None, admin_listen: Address | None, data_dir: Path | None
 ) -> None:

@@ -10,15 +10,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import tzinfo
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
 
-from proxy import config as configuration
+from proxy.cli.options import storage_settings
 from proxy.cli.report import periods, views
 from proxy.cli.report.formats import FORMATS, printable
+from proxy.config import ConfigError
 from proxy.ledger import ArchiveError, LedgerError, Reader, Selection, Snapshot
 from proxy.ledger.calendar import local_time
 from proxy.ledger.sums import END_OF_TIME_MS, QUARTER_MS
@@ -77,7 +79,7 @@ def command(**given: Any) -> None:
     options = Options(**given)
     _check_combination(options)
     try:
-        config = _load(options.config)
+        config = storage_settings(options.config)
         zone = config.zone
         selection = _selection(options, zone)
         data_dir = options.data_dir or config.data_dir
@@ -85,18 +87,28 @@ def command(**given: Any) -> None:
         with closing(reader), reader.snapshot() as snapshot:
             if not snapshot.exists:
                 _note(f"There is no ledger in {data_dir.absolute()}: nothing has been served from there.")
+            elif not options.drift:
+                for hint in _unknown_names(snapshot, selection):
+                    _note(hint)
             view = _view(snapshot, selection, options, zone)
             if options.format == "table" and options.id is None:
                 _note(_heading(selection, zone, None if options.drift else config.currency))
             _write(FORMATS[options.format](*view))
     except ArchiveError as error:
         raise click.ClickException(f"{error} --local reads this replica's records alone.") from error
-    except (configuration.ConfigError, LedgerError) as error:
+    except (ConfigError, LedgerError) as error:
         raise click.ClickException(str(error)) from error
 
 
-def _load(path: Path | None) -> configuration.Config:
-    return configuration.Config(upstreams=[]) if path is None else configuration.load_for_reports(path)
+def _unknown_names(snapshot: Snapshot, selection: Selection) -> Iterator[str]:
+    """A mistyped filter gives the same report as an idle tenant does."""
+    for column, names in selection.only.items():
+        in_period = snapshot.totals(Selection(selection.since_ms, selection.until_ms, {column: names}), [column])
+        if idle := [name for name in names if (name,) not in in_period]:
+            known = [name for (name,) in snapshot.totals(Selection(), [column])]
+            for name in (name for name in idle if name not in known):
+                meant = [each for each in known if each.lower() == name.lower()] or get_close_matches(name, known)
+                yield f"No record has the {column} {name!r}." + (f" Did you mean {meant[0]!r}?" if meant else "")
 
 
 def _check_combination(options: Options) -> None:

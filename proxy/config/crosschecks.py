@@ -80,7 +80,7 @@ def _keys(config: Config) -> Iterator[Problem]:
 
 
 def warnings(config: Config) -> list[str]:
-    found = [*_unpriced(config)]
+    found = [*config.traps, *_unpriced(config)]
     if config.tenants is None and not config.listen.is_loopback:
         found.append(
             f"{config.listen} is open to the network and there is no `tenants` section: "

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 from proxy.config.crosschecks import contradictions
 from proxy.config.document import Document
 from proxy.config.environment import expanded
-from proxy.config.problems import ConfigError, KeyPath, Problem, from_validation, report
+from proxy.config.problems import ConfigError, KeyPath, Problem, by_line, from_validation, report
 from proxy.config.schema import Config
+from proxy.config.traps import traps
 
 _LARGEST_FILE = 64 << 20
 _FOR_REPORTS = {"data_dir", "ledger", "time_zone", "currency"}
@@ -84,7 +85,7 @@ def _validated(
     else:
         found = list(crosscheck(config))
         if not problems and not found:
-            return config
+            return config.with_traps(by_line(source, traps(settings, filled), lines))
     # A bare value that stands for a list or a section has a longer path once it is read.
     fresh = [problem for problem in found if not any(problem.path[:end] in explained for end in (None, -1, -2))]
     raise report(source, problems + fresh, lines)

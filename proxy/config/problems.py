@@ -16,6 +16,7 @@ _MOST_LISTED = 50
 _HIDDEN = "<hidden>"
 _WORDS = re.compile(r"[A-Za-z_ -]{1,30}")
 _SECRET_LISTS = {"keys", "admin_keys"}
+_WORDS_FOR_A_KEY = {"api_key", "hash", "id", "secret", "token", "value"}
 
 
 class ConfigError(Exception):
@@ -26,17 +27,27 @@ class Problem(NamedTuple):
     path: KeyPath
     message: str
     line: int | None = None
+    ends_in_a_setting: bool = False  # so the last part of its path is no secret, though it stands among keys
+
+    def place(self, root: type[Section] = Config) -> str:
+        if self.ends_in_a_setting:
+            return f"{dotted(self.path[:-1], root)}.{self.path[-1]}".removeprefix(".")
+        return dotted(self.path, root)
 
 
 def report(source: str, problems: Sequence[Problem], lines: Mapping[KeyPath, int]) -> ConfigError:
+    return ConfigError("\n".join(by_line(source, problems, lines)))
+
+
+def by_line(source: str, problems: Iterable[Problem], lines: Mapping[KeyPath, int]) -> list[str]:
     located = sorted(((problem.line or _line(problem.path, lines), problem) for problem in problems), key=_first)
     worded = [
-        ": ".join(filter(None, [f"{source}:{line}" if line else source, dotted(problem.path), problem.message]))
+        ": ".join(filter(None, [f"{source}:{line}" if line else source, problem.place(), problem.message]))
         for line, problem in located[:_MOST_LISTED]
     ]
     if len(located) > _MOST_LISTED:
         worded.append(f"{source}: and {len(located) - _MOST_LISTED:,} more problems")
-    return ConfigError("\n".join(worded))
+    return worded
 
 
 def _first(pair: tuple[int, Problem]) -> int:
@@ -102,17 +113,32 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def from_validation(error: ValidationError, root: type[Section] = Config) -> list[Problem]:
-    details = error.errors(include_url=False, include_input=False)
+    details = error.errors(include_url=False)
     meant = {
         (*detail["loc"][:-1], nearest(str(detail["loc"][-1]), _section_at(detail["loc"][:-1], root).written_keys()))
         for detail in details
         if detail["type"] == "extra_forbidden"
     }
+    incomplete = {detail["loc"][:-1] for detail in details if detail["type"] == "missing"}
     return [
-        Problem(tuple(part for part in detail["loc"] if part != "[key]"), _message(detail, root))
+        Problem(
+            tuple(part for part in detail["loc"] if part != "[key]"),
+            _message(detail, root),
+            ends_in_a_setting=_is_a_setting(detail, detail["loc"][:-1] in incomplete),
+        )
         for detail in details
         if not (detail["type"] == "missing" and detail["loc"] in meant)  # one typo is one problem
     ]
+
+
+def _is_a_setting(detail: ErrorDetails, section_is_incomplete: bool) -> bool:
+    """A key that slipped into a setting's place either has no value, or leaves its section without a `key`."""
+    if detail["type"] != "extra_forbidden" or not detail["input"]:
+        return False
+    word = str(detail["loc"][-1])
+    if section_is_incomplete:
+        return word in _WORDS_FOR_A_KEY
+    return bool(_WORDS.fullmatch(word)) and not word.startswith("sk-")
 
 
 def _message(detail: ErrorDetails, root: type[Section]) -> str:

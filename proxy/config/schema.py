@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from functools import cached_property
@@ -284,6 +284,18 @@ class Config(Section):
     max_request_bytes: Size = 64 * MIB
     max_response_bytes: Size = 256 * MIB
     log: Log = Log.model_construct()
+
+    _traps: tuple[str, ...] = ()
+
+    @property
+    def traps(self) -> tuple[str, ...]:
+        """Warnings about how the file was written, each with its line."""
+        return self._traps
+
+    def with_traps(self, traps: Iterable[str]) -> "Config":
+        noted = self.model_copy()
+        noted._traps = tuple(traps)
+        return noted
 
     def model(self, name: str) -> Model:
         """A model's settings. The entry named * serves the models that have none."""

@@ -17,6 +17,7 @@ LARGEST_COUNT = 10**15  # Redis's Lua counts in doubles, which are exact up to 9
 LONGEST_NAME = 256
 
 _EXACT = Context(prec=MAX_PREC)
+_CURRENCY_SIGNS = "$€£¥ "
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "g": 10**9, "billion": 10**9}
 _SECONDS: dict[str, int | Decimal] = {
     **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
@@ -78,11 +79,17 @@ def _quantity(value: object, units: Mapping[str, int | Decimal], examples: str) 
     raise ValueError(f"{_quoted(written)} cannot be read; write it like {examples}")
 
 
+def two_readings(written: str, separator: str) -> tuple[str, str] | None:
+    """1.500 and 1,500 each mean one thing in English and another in German. The smaller reading comes first."""
+    match = _THREE_PLACES.fullmatch(written.strip(_CURRENCY_SIGNS))
+    if not match or match[2] != separator:
+        return None
+    return f"{match[1]}.{match[3]}".rstrip("0").rstrip("."), match[1] + match[3]
+
+
 def _refuse_ambiguous(value: object, separator: str) -> None:
-    """1.500 tokens and a price of 1,500 each mean one thing in English and another in German."""
-    if isinstance(value, str) and (match := _THREE_PLACES.fullmatch(value.strip())) and match[2] == separator:
-        small = f"{match[1]}.{match[3]}".rstrip("0").rstrip(".")
-        raise ValueError(f"`{match[0]}` could mean {small} or {match[1]}{match[3]}; write the one that you mean")
+    if isinstance(value, str) and (both := two_readings(value, separator)):
+        raise ValueError(f"`{value.strip()}` could mean {both[0]} or {both[1]}; write the one that you mean")
 
 
 def _within(number: Decimal, least: int | Decimal, most: int, unit: str = "") -> Decimal:
@@ -108,7 +115,7 @@ def whole(
 
 def _money(decimals: int, least: int = 0) -> Callable[[object], Decimal]:
     def read(value: object) -> Decimal:
-        amount = _within(_quantity(text(value).strip("$€£¥ "), _SCALES, "250 or 0.20"), least, 10**12)
+        amount = _within(_quantity(text(value).strip(_CURRENCY_SIGNS), _SCALES, "250 or 0.20"), least, 10**12)
         if amount != round(amount, decimals):
             raise ValueError(f"has more than {decimals} decimals, so it cannot be billed exactly; round it")
         return amount
@@ -118,10 +125,17 @@ def _money(decimals: int, least: int = 0) -> Callable[[object], Decimal]:
 
 def _plain_money(decimals: int, least: int = 0) -> Callable[[object], Decimal]:
     def read(value: object) -> Decimal:
-        _refuse_ambiguous(text(value).strip("$€£¥ "), ",")
+        _refuse_ambiguous(text(value), ",")
         return _money(decimals, least)(value)
 
     return read
+
+
+def token_price(value: object) -> Decimal:
+    try:
+        return _plain_money(6)(value)
+    except ValueError as error:
+        raise ValueError(f"{error} (it is the price of a million tokens)") from None
 
 
 def _or_unlimited(read: Callable[[object], object]) -> PlainValidator:
@@ -251,7 +265,7 @@ Quota = Annotated[int | None, _or_unlimited(whole(0))]
 Budget = Annotated[Decimal | None, _or_unlimited(_money(12))]
 Money = Annotated[Decimal, PlainValidator(_plain_money(12))]
 SignedMoney = Annotated[Decimal, PlainValidator(_plain_money(12, least=-(10**12)))]
-TokenPrice = Annotated[Decimal, PlainValidator(_plain_money(6))]
+TokenPrice = Annotated[Decimal, PlainValidator(token_price)]
 AudioPrice = Annotated[Decimal, PlainValidator(_plain_money(9))]
 Credential = Annotated[str, PlainValidator(_credential)]
 TenantKey = Annotated[str, PlainValidator(_tenant_key)]

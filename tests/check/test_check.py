@@ -273,3 +273,12 @@ async def test_ollama_is_not_made_to_load_every_model(check, serve):
 
     assert {json.loads(heard.body)["model"] for heard in server.posts} == {"a"}
     assert outcome.says("warning", "Not tried: b:latest")
+
+
+async def test_offline_it_validates_the_file_and_reaches_nothing(check, tmp_path):
+    nowhere = f"127.0.0.1:{free_port()}"
+    config = {"upstreams": [{"name": "a", "url": nowhere}], "redis": nowhere, "admin_keys": ["$ADMIN_KEY"]}
+    outcome = await check("--offline", **config)
+    assert outcome.says("warning", "config.yaml:2: admin_keys[0]: is not read from the environment")
+    assert (outcome.status, outcome.text.splitlines()[-1]) == (0, "No problems, 1 warning.")
+    assert (await check("--offline", **config, wokers=2)).status == 1

@@ -284,3 +284,14 @@ def test_an_export_into_head_ends_quietly(tmp_path, data):
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_a_mistyped_filter_gets_a_hint_and_an_idle_tenant_none(data, usage):
+    fill(data, [record(), record(tenant="bolt")])
+    done = usage("--tenant", "acne", "--tenant", "BOLT", "--tenant", "acme", "--model", "zzz", "--format", "jsonl")
+    assert done.stderr.splitlines() == [
+        "No record has the tenant 'acne'. Did you mean 'acme'?",
+        "No record has the tenant 'BOLT'. Did you mean 'bolt'?",
+        "No record has the model 'zzz'.",
+    ]
+    assert usage("--tenant", "acme", "--period", "2025", "--format", "jsonl").output == ""
