@@ -3,10 +3,11 @@
 from contextlib import AsyncExitStack
 
 from proxy.accounting import Books
+from proxy.admin.api import ManagementApi
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.counting import Counter
-from proxy.directory import Directory
+from proxy.directory import Directory, DirectoryStore
 from proxy.gateway import Gateway
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
@@ -23,9 +24,10 @@ class App:
         self.ledger = Ledger(config)
         self.limiter = Limiter(config, self.ledger)
         self.metrics = Metrics(config)
+        self.directory_store = DirectoryStore(config, self._adopt)
         self._services = Services(
             config=config,
-            directory=Directory(config),
+            directory=self.directory_store.directory,
             pool=self.pool,
             counter=self.counter,
             limiter=self.limiter,
@@ -37,6 +39,7 @@ class App:
         gateway = Gateway(self._books)
         self.handle = gateway.handle
         self.drain = gateway.drain
+        self.manage = ManagementApi(self.directory_store, self._services).handle
         self._started = AsyncExitStack()
 
         self.metrics.watch(self._state)
@@ -52,7 +55,8 @@ class App:
         """If a part cannot start, those before it are closed again."""
         async with AsyncExitStack() as started:
             # They close in reverse: settlements need the tokenizers and the pool, then the limiter, then the ledger.
-            for part in (self.metrics, self.ledger, self.limiter, self._services.stored, self.counter, self.pool):
+            stores = (self.metrics, self.ledger, self.directory_store, self.limiter, self._services.stored)
+            for part in (*stores, self.counter, self.pool):
                 await part.start()
                 started.push_async_callback(part.close)
             self._books.start()
@@ -61,7 +65,7 @@ class App:
 
     async def reconfigure(self, config: Config) -> None:
         """Open requests keep their terms. If this raises, the old config is still in force."""
-        directory = Directory(config)
+        await self.directory_store.prepare(config)
         await self.counter.reconfigure(config)
         try:
             self.pool.reconfigure(config)
@@ -70,11 +74,15 @@ class App:
             raise
         self.limiter.reconfigure(config)
         self.metrics.reconfigure(config)
-        self._services.config, self._services.directory = config, directory
+        self._services.config = config
+        self.directory_store.reconfigure(config)
 
     async def close(self) -> None:
         await self.drain(0)
         await self._started.aclose()
+
+    def _adopt(self, directory: Directory) -> None:
+        self._services.directory = directory
 
     def _state(self) -> State:
         return State(

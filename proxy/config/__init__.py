@@ -23,7 +23,7 @@ from proxy.config.schema import (
     Tls,
     Upstream,
 )
-from proxy.config.sections import SectionError, as_written, read_section
+from proxy.config.sections import SectionError, as_written, json_schema, read_section
 from proxy.config.values import LONGEST_NAME, is_name
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "as_written",
     "for_upstream",
     "is_name",
+    "json_schema",
     "load",
     "load_for_reports",
     "parse",

@@ -1,8 +1,9 @@
 """One section by itself, as the management API takes and gives it: read by the file's rules, and written back."""
 
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -12,6 +13,14 @@ from proxy.config.schema import Section
 S = TypeVar("S", bound=Section)
 
 _MOST_LISTED = 10
+_SCALARS: dict[object, dict[str, Any]] = {
+    str: {"type": "string"},
+    bool: {"type": "boolean"},
+    int: {"type": ["integer", "string"], "examples": [1000, "5k"]},
+    float: {"type": ["number", "string"], "examples": [30, "1h"]},
+    Decimal: {"type": ["string", "number"], "examples": ["2.50"]},
+    datetime: {"type": "string", "examples": ["2099-01-31T18:00:00Z"]},
+}
 
 
 class SectionError(ValueError):
@@ -54,3 +63,28 @@ def _plain(value: object) -> object:
         case date():
             return value.isoformat()
     return value
+
+
+def json_schema(kind: type[Section]) -> dict[str, Any]:
+    """Pydantic's own would say nothing of the values, which are all read by plain functions."""
+    fields = {field.alias or key: field for key, field in kind.model_fields.items()}
+    return {
+        "type": "object",
+        "properties": {key: _schema_of(field.annotation) for key, field in fields.items()},
+        "required": [key for key, field in fields.items() if field.is_required()],
+    }
+
+
+def _schema_of(annotation: object) -> dict[str, Any]:
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, UnionType):
+        return _schema_of(next(each for each in inner if each is not NoneType))
+    if origin is Literal:
+        return {"enum": list(inner)}
+    if origin in (list, tuple):
+        return {"type": "array", "items": _schema_of(inner[0])}
+    if origin is dict:
+        return {"type": "object", "additionalProperties": _schema_of(inner[1])}
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return json_schema(annotation)
+    return _SCALARS.get(annotation, {})

@@ -167,16 +167,19 @@ class Directory:
         upstreams = self.config.upstreams
         return frozenset(each.name for each in upstreams if each.draining or self.entries.get(Drain, each.name))
 
+    def with_config(self, config: Config) -> "Directory":
+        return Directory(config, self.clock, self.entries, self._on_key_use)
+
     def with_entries(self, entries: Entries, edits: Iterable[Edit] | None) -> "Directory":
         """The next directory. It takes over the callers that `edits` leave alone; None stands for any edit at all."""
         successor = Directory(self.config, self.clock, entries, self._on_key_use)
         if edits is None:
             return successor
         changed = [each for edit in edits for each in (self.entries.replaced_by(edit), edit.entry) if each]
-        if not any(isinstance(each, StoredPlan) for each in changed):
+        if not any(isinstance(each, StoredPlan | Revocation) and not each.tenant for each in changed):
             successor._holders, self._holders = self._holders, {}
             successor._grants, self._grants = self._grants, {}
-            for tenant in {each.tenant for each in changed}:
+            for tenant in {each.tenant for each in changed if each.tenant}:
                 successor._grants.pop(tenant, None)
                 for digest in self._digests(tenant):
                     successor._holders.pop(digest, None)

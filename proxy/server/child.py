@@ -1,4 +1,4 @@
-"""A worker process: `python -m proxy.server.child LISTENING_FD CHANNEL_FD`, run by the supervisor alone.
+"""A worker process: `python -m proxy.server.child LISTENING_FD MANAGING_FD CHANNEL_FD`, run by the supervisor alone.
 
 It does as the supervisor says. If the supervisor dies, it ends its streams, settles them and exits.
 """
@@ -12,8 +12,10 @@ import socket
 import sys
 
 from proxy.server import runtime
+from proxy.server.admin import MOST_CONNECTIONS
 from proxy.server.channel import PULSE_SECONDS, Answer, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
 from proxy.server.engine import ServerError
+from proxy.server.listener import Listener
 from proxy.server.tasks import finishes_before
 from proxy.server.worker import Worker
 
@@ -21,10 +23,11 @@ log = logging.getLogger("proxy.server.child")
 
 
 class Child:
-    def __init__(self, channel: Channel, start: Start, listening: socket.socket) -> None:
+    def __init__(self, channel: Channel, start: Start, listening: socket.socket, managing: socket.socket) -> None:
         self._channel = channel
         self._shared_metrics = start.shared_metrics
         self._worker = Worker(pickle.loads(start.config), listening, start.shared_metrics)
+        self._managing = Listener(managing, self._worker.manage, MOST_CONNECTIONS)
         self._configs: asyncio.Queue[bytes] = asyncio.Queue()  # the supervisor awaits each answer before the next
         self._stopping = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -36,11 +39,13 @@ class Child:
             await finishes_before(self._serve(), self._stopping)
         finally:
             await self._worker.stop(self._hurry)
+            await self._managing.close(0)
             for duty in duties:
                 duty.cancel()
 
     async def _serve(self) -> None:
         self._channel.send(Answer(banner=tuple(await self._worker.start())))
+        self._managing.start()
         while True:
             config = await asyncio.to_thread(pickle.loads, await self._configs.get())
             try:
@@ -80,12 +85,12 @@ class Child:
             await asyncio.sleep(PULSE_SECONDS)
 
 
-async def _main(listening: socket.socket, end: socket.socket) -> int:
+async def _main(listening: socket.socket, managing: socket.socket, end: socket.socket) -> int:
     channel = await Channel.over(end)
     start = await channel.receive()
     try:
         if isinstance(start, Start):
-            await Child(channel, start, listening).run()
+            await Child(channel, start, listening, managing).run()
     except ServerError as error:
         channel.send(Answer(str(error)))
         return 1

@@ -1,9 +1,12 @@
 """What the process's lifecycle needs from whatever answers customers."""
 
 import asyncio
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from proxy.config import Config
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 
 class ServerError(Exception):
@@ -24,6 +27,9 @@ class Engine(Protocol):
         """Why new requests would be refused, if they would."""
 
     async def scrape(self) -> bytes: ...
+
+    async def manage(self, request: "web.BaseRequest") -> "web.StreamResponse":
+        """Answers a request to the admin port that is not a probe or a scrape."""
 
     async def stop(self, hurry: asyncio.Event) -> None:
         """Drains until the deadline or `hurry`, and settles everything. It may follow a start that did not finish."""

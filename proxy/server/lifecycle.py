@@ -11,7 +11,7 @@ import socket
 from proxy import logs
 from proxy.config import Config, warnings
 from proxy.server import runtime
-from proxy.server.admin import Admin
+from proxy.server.admin import MOST_CONNECTIONS, Admin
 from proxy.server.engine import Engine
 from proxy.server.listener import Listener
 from proxy.server.reload import ConfigFile, Reloader, summary
@@ -19,8 +19,6 @@ from proxy.server.sockets import address_of, bind
 from proxy.server.tasks import finishes_before
 
 log = logging.getLogger(__name__)
-
-_ADMIN_CONNECTIONS = 32
 
 
 def serve(config: Config, file: ConfigFile | None) -> None:
@@ -61,8 +59,8 @@ class _Lifecycle:
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         loop.add_signal_handler(signal.SIGHUP, self._reload.set if self._file else self._stopping.set)
         engine = _engine(self._config, self._public)
-        routes = Admin(lambda: self._unready(engine), engine.scrape)
-        admin = Listener(self._admin, routes.handle, _ADMIN_CONNECTIONS)
+        routes = Admin(lambda: self._unready(engine), engine.scrape, engine.manage)
+        admin = Listener(self._admin, routes.handle, MOST_CONNECTIONS)
         admin.start()
         try:
             if not await finishes_before(self._serve(engine), self._stopping):

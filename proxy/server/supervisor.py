@@ -14,11 +14,14 @@ from collections import deque
 from contextlib import suppress
 from typing import Self
 
+from aiohttp import web
+
 from proxy import logs
 from proxy.config import Config
 from proxy.metrics import SharedMetrics
 from proxy.server.channel import Answer, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
 from proxy.server.engine import ServerError
+from proxy.server.handover import Handover
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +42,9 @@ class WorkerProcess:
         self.ended = asyncio.create_task(self._listen())
 
     @classmethod
-    async def spawn(cls, listening: socket.socket) -> Self:
+    async def spawn(cls, listening: socket.socket, managing: socket.socket) -> Self:
         ours, theirs = socket.socketpair()
-        descriptors = [listening.fileno(), theirs.fileno()]
+        descriptors = [listening.fileno(), managing.fileno(), theirs.fileno()]
         # -P and our own path: a folder named proxy in the working directory must not be taken for this package.
         command = [sys.executable, "-P", "-m", "proxy.server.child", *map(str, descriptors)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -99,6 +102,7 @@ class Supervisor:
         self._config = pickle.dumps(config)
         self._socket = listening
         self._metrics = SharedMetrics()
+        self._handover = Handover(self._metrics.directory)
         self._workers: set[WorkerProcess] = set()
         self._keepers: list[asyncio.Task[None]] = []
         self._rejected = False
@@ -128,6 +132,9 @@ class Supervisor:
     async def scrape(self) -> bytes:
         return await self._metrics.scrape()
 
+    async def manage(self, request: web.BaseRequest) -> web.StreamResponse:
+        return await self._handover.handle(request)
+
     async def stop(self, hurry: asyncio.Event) -> None:
         for keeper in self._keepers:
             keeper.cancel()
@@ -137,6 +144,7 @@ class Supervisor:
         started = [worker for worker in self._workers if worker.started]
         await asyncio.gather(*(worker.ended for worker in self._workers))
         hurrying.cancel()
+        self._handover.socket.close()
         self._metrics.close()
         if failed := [worker for worker in started if worker.ended.result()]:
             raise ServerError(f"while draining, {_obituary(failed[0])}")
@@ -155,7 +163,7 @@ class Supervisor:
 
     async def _launch(self) -> tuple[WorkerProcess, asyncio.Future[Answer | None]]:
         try:
-            worker = await WorkerProcess.spawn(self._socket)
+            worker = await WorkerProcess.spawn(self._socket, self._handover.socket)
         except OSError as error:
             raise ServerError(f"cannot start a worker: {error.strerror}") from error
         self._workers.add(worker)

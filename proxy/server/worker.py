@@ -5,12 +5,15 @@ import socket
 import ssl
 from pathlib import Path
 
+from aiohttp import web
+
 from proxy import logs
 from proxy.app import App
 from proxy.config import Config, ConfigError
 from proxy.counting import TokenizerError
 from proxy.ledger import LedgerError
 from proxy.server import runtime
+from proxy.server.admin import unavailable
 from proxy.server.engine import ServerError
 from proxy.server.listener import Listener
 from proxy.server.sockets import tls_context
@@ -57,12 +60,19 @@ class Worker:
         redis = self._app.config.redis
         if not self._app.ledger.accepting:
             return "the ledger's backlog is full"
+        if self._app.directory_store.is_missing:
+            return "the directory has never been read from PostgreSQL"
         if redis and redis.on_outage == "refuse" and not self._app.limiter.redis_up:
             return "Redis is away"
         return None
 
     async def scrape(self) -> bytes:
         return await self._app.metrics.scrape()
+
+    async def manage(self, request: web.BaseRequest) -> web.StreamResponse:
+        if not self._collecting or self._collecting.cancelling():
+            return unavailable("the server is starting or stopping")
+        return await self._app.manage(request)
 
     async def stop(self, hurry: asyncio.Event) -> None:
         try:

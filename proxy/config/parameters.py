@@ -1,0 +1,19 @@
+"""Single values that only the management API takes."""
+
+import re
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+from proxy.config.values import text, whole
+
+
+def _sha256(value: object) -> str:
+    if not re.fullmatch(r"[0-9a-f]{64}", digits := text(value).lower().removeprefix("sha256:")):
+        raise ValueError("must be the key's SHA-256 as 64 hex digits, not the key itself")
+    return digits
+
+
+Sha256 = Annotated[str, PlainValidator(_sha256)]
+PageSize = Annotated[int, PlainValidator(whole(1, 1000, {"": 1}, "100"))]
+UnixSeconds = Annotated[int, PlainValidator(whole(0, 10**11, {"": 1}, "1798761600"))]

@@ -1,0 +1,35 @@
+CREATE TABLE directory_state (
+    version bigint NOT NULL,  -- of the schema
+    revision bigint NOT NULL,
+    change_id text NOT NULL  -- of the audit entry that has this revision
+);
+INSERT INTO directory_state VALUES (0, 0, '');
+
+CREATE TABLE directory_entries (
+    kind text NOT NULL,
+    name text NOT NULL,
+    revision bigint NOT NULL,
+    body text,  -- JSON. NULL tells followers that the entry was removed
+    PRIMARY KEY (kind, name)
+);
+CREATE INDEX directory_entries_by_revision ON directory_entries (revision);
+
+CREATE TABLE directory_audit (
+    revision bigint PRIMARY KEY,
+    id text NOT NULL UNIQUE,
+    time_ms bigint NOT NULL,
+    actor_id text NOT NULL,
+    actor_name text NOT NULL,
+    action text NOT NULL,
+    tenant text NOT NULL,
+    subject text NOT NULL,
+    edits text NOT NULL,  -- JSON
+    idempotency_key text UNIQUE,  -- hashed, as is the request
+    request text
+);
+CREATE INDEX directory_audit_by_tenant ON directory_audit (tenant, revision);
+
+CREATE TABLE directory_key_uses (
+    key_id text PRIMARY KEY,
+    time_ms bigint NOT NULL
+);
