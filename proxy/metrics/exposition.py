@@ -1,11 +1,12 @@
 """Tables in, Prometheus's text format out, in steps of about a millisecond at most.
 
 Counters and histograms of several tables add up. Gauges merge as their family says, and expired ones are left out.
-Wording a series' name and labels is most of the work and never changes, so prometheus_client does it once a series.
+prometheus_client words each family once, as a template. It is too slow to word each series of 50,000 tenants.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, islice
 from operator import add
 
@@ -14,27 +15,30 @@ from prometheus_client.core import Metric
 
 from proxy.metrics.catalog import FAMILIES, Family
 from proxy.metrics.instruments import EXPIRES_AT, SET_AT, VALUE
-from proxy.metrics.table import parse_key, rows
+from proxy.metrics.table import rows
 
 _STEP = 50  # rows read, or lines written
+_TO_FORMAT = str.maketrans({"{": "{{", "}": "}}", "<": "{", ">": "}"})
 
 Values = tuple[float, ...]  # tuples of floats and keys of bytes give the garbage collector nothing to walk
-Templates = dict[bytes, bytes]  # a row's key -> its lines, with %r for each value. Bounded as the tables are
 
 
-def render(tables: Iterable["memoryview[float]"], now: float, templates: Templates) -> Iterator[bytes]:
+def render(tables: Iterable["memoryview[float]"], now: float) -> Iterator[bytes]:
     """Yields after every step, often nothing. The pieces, joined, are the page."""
-    merged: dict[str, dict[bytes, Values]] = {name: {} for name in FAMILIES}
+    merged: dict[bytes, tuple[Family, dict[bytes, Values]]] = {
+        name.encode(): (family, {}) for name, family in FAMILIES.items()
+    }
     for cells in tables:
         for number, (key, at, width) in enumerate(rows(cells), 1):
-            family = FAMILIES[key.partition(b"\0")[0].decode()]
-            _merge(family, merged[family.name], key, tuple(cells[at : at + width]), now)
+            name, _, labels = key.partition(b"\0")
+            family, series = merged[name]
+            _merge(family, series, labels, (cells[at],) if width == 1 else tuple(cells[at : at + width]), now)
             if number % _STEP == 0:
                 yield b""
-    for family in FAMILIES.values():
-        if series := merged.pop(family.name):
-            yield generate_latest(_Wording(family))
-            yield from _lines(family, iter(series.items()), templates)
+    for name in list(merged):
+        family, series = merged.pop(name)
+        if series:
+            yield from _lines(family, iter(series.items()))
 
 
 def _merge(family: Family, series: dict[bytes, Values], key: bytes, values: Values, now: float) -> None:
@@ -51,10 +55,16 @@ def _merge(family: Family, series: dict[bytes, Values], key: bytes, values: Valu
         series[key] = values
 
 
-def _lines(family: Family, series: Iterator[tuple[bytes, Values]], templates: Templates) -> Iterator[bytes]:
+def _lines(family: Family, series: Iterator[tuple[bytes, Values]]) -> Iterator[bytes]:
+    heading, template = _wording(family)
+    yield heading
     while some := list(islice(series, _STEP // (len(family.buckets) + 1))):
-        templates.update({key: _template(family, key) for key, _ in some if key not in templates})
-        yield b"".join(templates[key] % _shown(family, values) for key, values in some)
+        lines = [template.format(*_shown(family, values), *_label_values(labels)) for labels, values in some]
+        yield "".join(lines).encode()
+
+
+def _label_values(labels: bytes) -> list[str]:
+    return labels.decode().replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"").split("\0")
 
 
 def _shown(family: Family, values: Values) -> Values:
@@ -64,25 +74,26 @@ def _shown(family: Family, values: Values) -> Values:
     return (*counts, counts[-1], values[0])
 
 
-def _template(family: Family, key: bytes) -> bytes:
-    _help, _type, samples = generate_latest(_Wording(family, key)).split(b"\n", 2)
-    return samples.replace(b"%", b"%%").replace(b" 0.0\n", b" %r\n")
+@cache
+def _wording(family: Family) -> tuple[bytes, str]:
+    """A family's heading, and a format for one series' lines that takes their values and then the labels' values."""
+    help_line, type_line, *lines = generate_latest(_Blank(family)).decode().splitlines(keepends=True)
+    template = "".join(line.removesuffix("0.0\n") + f"<{number}>\n" for number, line in enumerate(lines))
+    return (help_line + type_line).encode(), template.translate(_TO_FORMAT)
 
 
 @dataclass
-class _Wording:
-    """A collector of a family with no series, or with one whose values are zero."""
+class _Blank:
+    """A collector of one series, whose labels are numbered blanks."""
 
     family: Family
-    key: bytes | None = None
 
     def collect(self) -> Iterator[Metric]:
-        family = self.family
+        family, samples = self.family, _samples(self.family)
         metric = Metric(family.name.removesuffix("_total"), family.help, family.kind)
-        if self.key is not None:
-            labels = dict(zip(family.labels, parse_key(self.key)[1], strict=True))
-            for suffix, more in _samples(family):
-                metric.add_sample(family.name + suffix, labels | more, 0)
+        labels = {name: f"<{number}>" for number, name in enumerate(family.labels, len(samples))}
+        for suffix, more in samples:
+            metric.add_sample(family.name + suffix, labels | more, 0)
         yield metric
 
 

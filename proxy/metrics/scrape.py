@@ -28,7 +28,6 @@ class Scraper:
     def __init__(self, tables: Callable[[], Iterable["memoryview[float]"]], clock: Callable[[], float]) -> None:
         self._tables = tables
         self._clock = clock
-        self._templates: dict[bytes, bytes] = {}
         self._waiting: asyncio.Task[bytes] | None = None
         self._rendering = asyncio.Lock()
 
@@ -49,7 +48,7 @@ class Scraper:
     def _steps(self) -> Iterator[bytes]:
         from proxy.metrics.exposition import render  # prometheus_client would slow start-up
 
-        yield from render(self._tables(), self._clock(), self._templates)
+        yield from render(self._tables(), self._clock())
 
 
 def _advance(steps: Iterator[bytes], page: io.BytesIO) -> bool:

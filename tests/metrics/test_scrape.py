@@ -52,12 +52,26 @@ async def test_a_page_rendered_over_many_spells_is_whole():
     assert values(scrape, "tallygate_tokens_total", "tenant") == {f"t{number}": 31 for number in range(1000)}
 
 
+async def test_any_name_reads_back_and_no_series_is_worded_by_the_slow_library(monkeypatch):
+    metrics = busy(1)
+    await metrics.scrape()
+    monkeypatch.delattr(exposition, "generate_latest")
+    names = ['a"b', "back\\slash\\n", "two\nlines", "{0}", "<1>", "%s", "模型", " 0.0"]
+    for name in names:
+        metrics.settled(record(), name, "smol")
+
+    scrape = await page(metrics)
+
+    assert_promtool_accepts(scrape)
+    assert values(scrape, "tallygate_tokens_total", "tenant") == dict.fromkeys(["t0", *names], 31)
+
+
 def test_no_step_of_a_render_grows_with_the_page():
     table = Table()
     for number in range(1000):
         Counter(table, catalog.COST).add((f"t{number}", "smol"))
 
-    pieces = list(exposition.render([table.cells], now=0, templates={}))
+    pieces = list(exposition.render([table.cells], now=0))
 
     assert max(piece.count(b"\n") for piece in pieces) == 50
     assert pieces.count(b"") == 1000 / 50
