@@ -128,10 +128,10 @@ OTHERS: Mapping[str, Callable[[Path, int, Server], Server]] = {
 }
 
 
-def tallygate(folder: Path, upstream: Server, tenants: int, tokenizer: bool, redis: str | None) -> Proxy:
+def tallygate(folder: Path, upstream_url: str, tenants: int, tokenizer: bool, redis: str | None) -> Proxy:
     model = {"price": {"input": 0.2, "output": 0.6}} | ({"tokenizer": smol_folder()} if tokenizer else {})
     config = {
-        "upstreams": [{"name": "gpu", "url": upstream.url}],
+        "upstreams": [{"name": "gpu", "url": upstream_url}],
         "redis": redis,
         "models": {"smol": model},
         "plans": {"standard": {"limits": LIMITS}},
@@ -171,7 +171,7 @@ class Contender:
         self._starts = itertools.count()
 
     @contextmanager
-    def running(self, tenants: int = 1, tokenizer: bool = False) -> Iterator[Running]:
+    def running(self, tenants: int = 1, tokenizer: bool = False, as_ollama: bool = False) -> Iterator[Running]:
         """A new process. The arguments concern tallygate alone."""
         folder = self.folder / f"{self.name}-{next(self._starts)}"
         folder.mkdir()
@@ -180,7 +180,8 @@ class Contender:
                 server = OTHERS[self.name](folder, free_port(), self.upstream)
             else:
                 redis = stack.enter_context(RedisServer(folder)).url if self.name == WITH_REDIS else None
-                server = tallygate(folder, self.upstream, tenants, tokenizer, redis)
+                url = self.upstream.url + ("/ollama" if as_ollama else "")
+                server = tallygate(folder, url, tenants, tokenizer, redis)
             server.poll_interval = 0.005
             began = time.perf_counter()
             stack.enter_context(server)

@@ -12,7 +12,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tests.bench.messages import Messages
-from tests.bench.upstream import BYTES_A_PROMPT_TOKEN, WORD, Script
+from tests.bench.streams import WORD, Api, Chunks, MessageEvents, ResponseEvents, Script
+from tests.bench.upstream import BYTES_A_PROMPT_TOKEN
 
 PROSE = "The harbour lay still in the morning light, and the boats that had gone out were on their way home. "
 CREATED = re.compile(rb'"created":(\d+)')
@@ -21,6 +22,10 @@ PATIENCE = 120
 
 class BadAnswer(Exception):
     pass
+
+
+def prose(size: int) -> str:
+    return (PROSE * (size // len(PROSE) + 1))[:size]
 
 
 def key_of(tenant: int) -> str:
@@ -38,20 +43,26 @@ class Chat:
     prompt_bytes: int = 1000
     image_bytes: int = 0
     reports_usage: bool = True
+    api: type[Api] = Chunks
+    calls_a_tool: bool = False
+
+    def script(self) -> Script:
+        prompt_tokens = self.prompt_bytes // BYTES_A_PROMPT_TOKEN + (1369 if self.image_bytes else 0)
+        reported = prompt_tokens * self.reports_usage
+        return Script(self.chunks, self.gap_ms, self.tokens_a_chunk, reported, int(self.calls_a_tool))
 
     def body(self) -> bytes:
-        prompt_tokens = self.prompt_bytes // BYTES_A_PROMPT_TOKEN + (1369 if self.image_bytes else 0)
-        script = Script(self.chunks, self.gap_ms, self.tokens_a_chunk, prompt_tokens * self.reports_usage)
-        content = f"{script} {PROSE * (self.prompt_bytes // len(PROSE) + 1)}"[: self.prompt_bytes]
+        content = f"{self.script()} {prose(self.prompt_bytes)}"[: self.prompt_bytes]
         if self.image_bytes:
             content = [{"type": "text", "text": content}, {"type": "image_url", "image_url": {"url": self._image()}}]
-        body = {"model": "smol", "messages": [{"role": "user", "content": content}], "stream": self.stream}
-        return json.dumps(body).encode()
+        prompt = {"input" if self.api is ResponseEvents else "messages": [{"role": "user", "content": content}]}
+        cap = {"max_tokens": 4096} if self.api is MessageEvents else {}
+        return json.dumps({"model": "smol", **prompt, **cap, "stream": self.stream}).encode()
 
     def request(self, tenant: int = 0) -> bytes:
         body = self.body()
         head = (
-            "POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept: application/json\r\n"
+            f"POST {self.api.path} HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept: application/json\r\n"
             f"Content-Type: application/json\r\nUser-Agent: bench\r\nAuthorization: Bearer {key_of(tenant)}\r\n"
             f"Content-Length: {len(body)}\r\n\r\n"
         )
@@ -60,13 +71,40 @@ class Chat:
     def check(self, status: int, body: bytes) -> None:
         tokens = body.count(WORD)
         whole = tokens == self.chunks * self.tokens_a_chunk if self.chunks else tokens > 0
-        if status != 200 or not whole or (self.stream and not body.endswith(b"[DONE]\n\n")):
+        if status != 200 or not whole or (self.stream and self.api.last_event not in body[-2000:]):
             raise BadAnswer(f"status {status} with {tokens} tokens, ending {body[-300:]!r}")
 
     def _image(self) -> str:
         header = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", 1024, 1024)
         pixels = random.Random(0).randbytes(self.image_bytes * 3 // 4)
         return f"data:image/png;base64,{base64.b64encode(header + pixels).decode()}"
+
+
+@dataclass(frozen=True)
+class AgentTurn(Chat):
+    """A coding agent's request in mid-task: 20 tools and 80 messages, most of them calls and their results."""
+
+    prompt_bytes: int = 100_000
+    calls_a_tool: bool = True
+
+    def body(self) -> bytes:
+        messages = [
+            {"role": "system", "content": f"{self.script()} {prose(6000)}"},
+            {"role": "user", "content": prose(500)},
+        ]
+        for number in range(39):
+            arguments = json.dumps({"argument_0": f"src/module_{number}.py", "argument_1": prose(100)})
+            call = {"id": f"call_{number}", "type": "function", "function": {"name": "tool_0", "arguments": arguments}}
+            source = "".join(f'{line}\t    print("{prose(48)}")\n' for line in range(20))
+            messages += (
+                {"role": "assistant", "content": prose(100), "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": call["id"], "content": source},
+            )
+        properties = {f"argument_{number}": {"type": "string", "description": prose(100)} for number in range(4)}
+        parameters = {"type": "object", "properties": properties, "required": ["argument_0"]}
+        functions = [{"name": f"tool_{n}", "description": prose(300), "parameters": parameters} for n in range(20)]
+        tools = [{"type": "function", "function": function} for function in functions]
+        return json.dumps({"model": "smol", "messages": messages, "tools": tools, "stream": self.stream}).encode()
 
 
 class Client(Messages):

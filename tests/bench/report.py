@@ -38,7 +38,7 @@ def figures_table(results: Results, contenders: Sequence[str]) -> str:
 def in_terms_of(target: Target, value: float, unit: str) -> str:
     if not target.baseline:
         return amount(value, unit)
-    if target.bound < 1 and value > 0:
+    if target.bound < 0.5 and value > 0:
         return f"1/{number(round(1 / value, 1))} of {target.baseline}"
     return f"{number(value)} × {target.baseline}"
 

@@ -3,9 +3,11 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tests.bench import work
 from tests.bench.contenders import LITELLM, NAMES, RELAY, TALLYGATE, WITH_REDIS, Contender
+from tests.bench.streams import MessageEvents, OllamaLines, ResponseEvents
 
 OURS = (TALLYGATE, WITH_REDIS)
 UNSATURATED = tuple(name for name in NAMES if name != LITELLM)  # it would take minutes over these loads
@@ -55,12 +57,25 @@ def growth(measure: Callable[[Contender, work.Effort], work.Rounds], change: str
     return Row(measure, [Line(f"Growth of CPU a request: {change}", "×", at_most(10))], (*OURS, RELAY))
 
 
-CHUNK_TARGETS = [*at_most(1, RELAY), *at_most(1 / 15, LITELLM)]
+def event(kind: str, contenders: Sequence[str] = NAMES, **stream: object) -> Row:
+    line = Line(f"CPU {kind}, under the same load", "µs", at_most(0.8, RELAY))
+    return Row(partial(work.cpu_a_chunk, **stream), [line], contenders)
+
+
+CHUNK_TARGETS = [*at_most(0.75, RELAY), *at_most(1 / 15, LITELLM)]
 ROWS = {
     "chunk": Row(work.cpu_a_chunk, [Line("CPU a chunk: 100 streams, a chunk per 20 ms each", "µs", CHUNK_TARGETS)]),
+    "tool-call": event("a tool-call chunk", calls_a_tool=True),
+    "responses": event("a Responses event", api=ResponseEvents),
+    "messages": event("a Messages event", api=MessageEvents),
+    "ollama": event("an Ollama line", [name for name in NAMES if name != LITELLM], api=OllamaLines),  # no such route
     "request": Row(
         work.cpu_a_request,
         [Line("CPU a request: not streamed, 1 KB prompt, 32 connections", "µs", at_most(1.75, RELAY, with_redis=2.5))],
+    ),
+    "agent": Row(
+        work.cpu_an_agents_turn,
+        [Line("CPU an agent's turn: 100 KB, 20 tools, 80 messages, 20 chunks of a call", "µs", at_most(2, RELAY))],
     ),
     "first-token": Row(
         work.first_token_delay,

@@ -13,8 +13,8 @@ from http.client import HTTPResponse
 
 from tests.bench import load
 from tests.bench.contenders import Contender, Running
-from tests.bench.load import BadAnswer, Chat, Witness, connections
-from tests.bench.upstream import WORD
+from tests.bench.load import AgentTurn, BadAnswer, Chat, Witness, connections
+from tests.bench.streams import WORD, Api, Chunks, OllamaLines
 from tests.support import fetch
 
 Rounds = AsyncIterator[tuple[float, ...]]
@@ -45,9 +45,11 @@ def billed_completion(running: Running) -> float:
     return running.server.metrics().total("tallygate_tokens_total", type="completion")
 
 
-async def cpu_a_chunk(contender: Contender, effort: Effort) -> Rounds:
-    streams, chat = 100, Chat(chunks=effort.of(150), gap_ms=20)
-    with contender.running() as running:
+async def cpu_a_chunk(
+    contender: Contender, effort: Effort, api: type[Api] = Chunks, calls_a_tool: bool = False
+) -> Rounds:
+    streams, chat = 100, Chat(chunks=effort.of(150), gap_ms=20, api=api, calls_a_tool=calls_a_tool)
+    with contender.running(as_ollama=api is OllamaLines) as running:
         async with connections(running.port, effort.of(streams)) as clients:
             await load.staggered(clients, replace(chat, chunks=5))
         generated = len(clients) * (5 + 1)
@@ -68,11 +70,15 @@ async def cpu_an_answer(running: Running, chat: Chat, width: int, seconds: float
     return spent / answers * 1e6
 
 
-async def cpu_a_request(contender: Contender, effort: Effort) -> Rounds:
+async def cpu_a_request(contender: Contender, effort: Effort, chat: Chat = PLAIN) -> Rounds:
     with contender.running() as running:
-        await cpu_an_answer(running, PLAIN, 32, WARM_UP)
+        await cpu_an_answer(running, chat, 32, WARM_UP)
         while True:
-            yield (await cpu_an_answer(running, PLAIN, 32, 2.5 * effort.share),)
+            yield (await cpu_an_answer(running, chat, 32, 2.5 * effort.share),)
+
+
+def cpu_an_agents_turn(contender: Contender, effort: Effort) -> Rounds:
+    return cpu_a_request(contender, effort, AgentTurn(chunks=20, gap_ms=1))
 
 
 async def first_token_delay(contender: Contender, effort: Effort) -> Rounds:
