@@ -3,6 +3,7 @@
 This is the only importer of psycopg. All work is done in `transaction`, which raises only LedgerError.
 """
 
+import itertools
 import os
 import re
 import socket
@@ -41,6 +42,7 @@ class Archive:
     def __init__(self, url: str) -> None:
         self._options = {**_DEFAULTS, **_parsed(url), "client_encoding": "UTF8"}
         self._connection: psycopg.Connection[Row] | None = None
+        self._cursors = itertools.count()
 
     def close(self) -> None:
         if self._connection is not None:
@@ -72,10 +74,11 @@ class Archive:
         return cursor.fetchall() if cursor.description else []
 
     def stream(self, sql: str, parameters: Sequence[object]) -> Iterator[Row]:
-        self.rows(f"DECLARE export NO SCROLL CURSOR FOR {sql}", parameters)
-        while page := self.rows(f"FETCH {_FETCH_ROWS} FROM export"):
+        cursor = f"export_{next(self._cursors)}"
+        self.rows(f"DECLARE {cursor} NO SCROLL CURSOR FOR {sql}", parameters)
+        while page := self.rows(f"FETCH {_FETCH_ROWS} FROM {cursor}"):
             yield from page
-        self.rows("CLOSE export")
+        self.rows(f"CLOSE {cursor}")
 
     def _begin(self, seconds: float | None, read_only: bool) -> "psycopg.Connection[Row]":
         # The settings last for one transaction only, so that they hold behind a pooler such as PgBouncer.
@@ -96,26 +99,33 @@ class Archive:
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise ArchiveError(f"The PostgreSQL database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
         with _cut_off(self._connection, seconds):
-            self._migrate()
+            outdated = self._pending_migrations()
+        if outdated:  # a large ledger takes long to index, so only a reader, whom someone waits for, gives up
+            with _cut_off(self._connection, seconds if read_only else None):
+                self._migrate(timeout_ms if read_only else 0)
+        with _cut_off(self._connection, seconds):
             self._connection.execute(begin)
         return self._connection
 
     def _pending_migrations(self) -> list[tuple[int, str]]:
+        """`version` is the oldest format that may use the database, and `format` is the one that it has."""
         exists = self.rows("SELECT 1 FROM pg_tables WHERE schemaname = 'tallygate' AND tablename = 'state'")
-        version = self.rows("SELECT version FROM tallygate.state")[0][0] if exists else 0
+        state = self.rows("SELECT to_json(state) FROM tallygate.state")[0][0] if exists else {"version": 0}
         try:
-            return migrations.pending("postgres", version, "The ledger in PostgreSQL")
+            scripts = migrations.pending("postgres", state["version"], "The ledger in PostgreSQL")
         except LedgerError as error:
             raise ArchiveError(str(error)) from None
+        return [(number, script) for number, script in scripts if number > state.get("format", 0)]
 
-    def _migrate(self) -> None:
-        if not self._pending_migrations():
-            return
-        self.rows(f"BEGIN; SET LOCAL search_path = tallygate; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+    def _migrate(self, timeout_ms: int) -> None:
+        self.rows(f"""BEGIN; SET LOCAL search_path = tallygate; SET LOCAL statement_timeout = {timeout_ms};
+            SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})""")
         if not self.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'tallygate'"):
             self.rows("CREATE SCHEMA tallygate")  # IF NOT EXISTS would need the right to create one even so
-        for version, script in self._pending_migrations():
-            self.rows(f"{script}; UPDATE state SET version = {version}")
+        if scripts := self._pending_migrations():
+            for _, script in scripts:
+                self.rows(script)
+            self.rows("UPDATE state SET format = ?", [scripts[-1][0]])
         self.rows("COMMIT")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from proxy.config import Config
+from proxy.credit import CreditHistory
 from proxy.ledger import rebuild, unsaved
 from proxy.ledger.backlog import Backlog
 from proxy.ledger.errors import ArchiveError, TooMuch
@@ -15,6 +16,7 @@ from proxy.ledger.queries import QueryPool
 from proxy.ledger.reader import Reader, archive_at
 from proxy.ledger.shipper import Shipper
 from proxy.ledger.snapshot import Snapshot
+from proxy.ledger.sums import END_OF_TIME_MS
 from proxy.ledger.writer import COMPLAINT_SECONDS, Writer
 from proxy.refusal import Refusal
 from proxy.usage import Audit, Record, Spending
@@ -100,24 +102,26 @@ class Ledger:
             return False
         return writer.failing or writer.was_damaged or time.monotonic() - writer.progress_at > STALL_SECONDS
 
-    async def spending(self, tenant: str, since_ms: int) -> list[Spending]:
+    async def spending(self, tenant: str, since_ms: int, until_ms: int = END_OF_TIME_MS) -> list[Spending]:
         """What the tenant was billed, backlog included: by every replica if PostgreSQL answers, else by this one."""
-        backlog = list(self._backlog.records)
+        found, _ = await self._spent(
+            lambda now, backlog: now.spending(tenant, since_ms, backlog, self.origin, until_ms)
+        )
+        return found
 
-        def ask(reader: Reader, seconds: float | None, local: bool) -> list[Spending]:
-            with reader.snapshot(seconds, local=local) as snapshot:
-                return snapshot.spending(tenant, since_ms, backlog, self.origin)
+    async def user_spending(
+        self, tenant: str, user: str, since_ms: int, until_ms: int = END_OF_TIME_MS
+    ) -> list[Spending]:
+        found, _ = await self._spent(
+            lambda now, backlog: now.spending(tenant, since_ms, backlog, self.origin, until_ms, user)
+        )
+        return found
 
-        def query(reader: Reader) -> list[Spending]:
-            if self._shipper and time.monotonic() >= self._archive_rests_until:
-                try:
-                    return ask(reader, SPENDING_SECONDS, local=False)
-                except (ArchiveError, TooMuch) as error:
-                    self._archive_rests_until = time.monotonic() + ARCHIVE_REST_SECONDS
-                    log.warning("%s Spent quota is read from this replica's file alone.", error)
-            return ask(reader, None, local=True)
-
-        return await self._spending_pool.run(query)
+    async def credit_history(self, tenant: str, tallies_since_ms: int) -> CreditHistory:
+        found, complete = await self._spent(
+            lambda now, backlog: now.credit_spending(tenant, tallies_since_ms, backlog, self.origin)
+        )
+        return CreditHistory(found, complete)
 
     async def report(self, asker: str, question: Callable[[Snapshot], T]) -> T:
         """Put a question to a snapshot, in a thread. No one asker can fill the queue."""
@@ -133,6 +137,23 @@ class Ledger:
             return await self._report_pool.run(query)
         finally:
             self._reports -= Counter([asker])
+
+    async def _spent(self, question: Callable[[Snapshot, list[Record]], T]) -> tuple[T, bool]:
+        """The answer from a snapshot and the backlog, and whether it covers every replica."""
+        backlog = list(self._backlog.records)
+
+        def query(reader: Reader) -> tuple[T, bool]:
+            if self._shipper and time.monotonic() >= self._archive_rests_until:
+                try:
+                    with reader.snapshot(SPENDING_SECONDS) as snapshot:
+                        return question(snapshot, backlog), True
+                except (ArchiveError, TooMuch) as error:
+                    self._archive_rests_until = time.monotonic() + ARCHIVE_REST_SECONDS
+                    log.warning("%s Spent quota is read from this replica's file alone.", error)
+            with reader.snapshot(local=True) as snapshot:
+                return question(snapshot, backlog), self._shipper is None
+
+        return await self._spending_pool.run(query)
 
     def _open(self, loop: asyncio.AbstractEventLoop) -> None:
         def announce(records: list[Record]) -> None:

@@ -8,26 +8,19 @@ import hashlib
 import logging
 import re
 import uuid
-from typing import Any
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from functools import lru_cache
+from operator import attrgetter, call
+from typing import Any, NamedTuple
 
-from proxy.usage import Audit, Outcome, Reason, Record, Source
+from proxy.usage import Audit, Outcome, Reason, Record, Source, Tariff
 
 log = logging.getLogger(__name__)
 
 Row = tuple[Any, ...]
 
 NAMES = ("tenant", "key_id", "model", "upstream", "endpoint", "tally")  # what totals are kept by
-RECORD_COLUMNS = (
-    *("id", "time_ms", "tenant", "key_id", "model", "upstream", "endpoint", "stream", "status", "outcome"),
-    *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "audio_ms"),
-    *("prompt_source", "completion_source", "reported_prompt_tokens", "reported_completion_tokens", "reason"),
-    *("cost_millions", "cost_millis", "cost_picos", "ttft_ms", "duration_ms", "tally"),
-)
-AUDIT_COLUMNS = (
-    *("id", "time_ms", "upstream", "model"),
-    *("reported_prompt_tokens", "recounted_prompt_tokens", "reported_completion_tokens", "recounted_completion_tokens"),
-)
-COLUMNS = {"records": RECORD_COLUMNS, "audits": AUDIT_COLUMNS}
 
 MAX_NAME_BYTES = 400  # all of NAMES must fit in one PostgreSQL index entry
 MAX_NUMBER = 2**44  # half a million of these still sum within 64 bits
@@ -36,10 +29,6 @@ _COST_BASE = 10**9
 _ESCAPE = "\ufffd"
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\ufffd]")
 _ESCAPED = re.compile("\ufffd([0-9a-f]{4})")
-_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
-_SOURCES = {source.value: source for source in Source}
-_REASONS = {reason.value: reason for reason in Reason}
-_WORDS = {word: word for word in (*_OUTCOMES, *_SOURCES, *_REASONS)}  # to plain str, which sqlite3 binds faster
 
 
 def stored_name(name: str) -> str:
@@ -62,6 +51,32 @@ def joined_cost(millions: int, millis: int, picos: int) -> int:
     return (millions * _COST_BASE + millis) * _COST_BASE + picos
 
 
+def stored_tag(tag: str) -> str:
+    return stored_name(tag).replace(",", f"{_ESCAPE}002c")
+
+
+def original_tags(stored: str) -> tuple[str, ...]:
+    return tuple(map(original_name, stored.split(","))) if stored else ()
+
+
+def _stored_tags(tags: Sequence[str]) -> str:
+    return ",".join(dict.fromkeys(stored_tag(tag) for tag in tags if tag)) if tags else ""
+
+
+@lru_cache(maxsize=1024)
+def stored_prices(prices: Tariff | None) -> str:
+    """Picos for a token of input, cached input and output, and for a millisecond of audio if that has a price."""
+    if prices is None:
+        return ""
+    each = (prices.input, prices.cached_input, prices.output, prices.audio_ms)
+    return ",".join(f"{price:d}" for price in each if price is not None)
+
+
+@lru_cache(maxsize=1024)
+def original_prices(stored: str) -> Tariff | None:
+    return Tariff(*map(int, stored.split(","))) if stored else None
+
+
 def _number(value: int) -> int:
     if value.__class__ is int and -MAX_NUMBER <= value <= MAX_NUMBER:
         return value
@@ -70,81 +85,108 @@ def _number(value: int) -> int:
     return bounded
 
 
+class ColumnType(NamedTuple):
+    sql: str
+    store: Callable[[Any], object]
+    load: Callable[[Any], object]
+    missing: str  # what a checkpoint of an older format has in its place
+
+
+def _word_of(words: type[StrEnum]) -> ColumnType:
+    """A word that only a newer replica knows is read as it is."""
+    plain = {None: None, **{word: word.value for word in words}}  # sqlite3 binds a plain str faster
+    known = {word.value: word for word in words}
+    return ColumnType("text", plain.__getitem__, lambda word: known.get(word, word), "NULL")
+
+
+_NAME = ColumnType("text", stored_name, original_name, "''")
+_NUMBER = ColumnType("bigint", _number, int, "0")
+_OPTIONAL_NUMBER = ColumnType("bigint", lambda n: None if n is None else _number(n), lambda n: n, "NULL")
+
+
+class Column(NamedTuple):
+    name: str
+    type: ColumnType
+    field: str = ""  # of Record, if it has another name there
+
+
+# A checkpoint holds these by position, so a new one goes last. It also needs a migration in each database.
+RECORD_TABLE = (
+    Column("id", _NAME),
+    Column("time_ms", _NUMBER),
+    Column("tenant", _NAME),
+    Column("key_id", _NAME),
+    Column("model", _NAME),
+    Column("upstream", _NAME),
+    Column("endpoint", _NAME),
+    Column("stream", _NUMBER._replace(store=lambda stream: 1 if stream else 0, load=bool)),
+    Column("status", _NUMBER._replace(store=lambda status: _number(int(status)))),
+    Column("outcome", _word_of(Outcome)),
+    Column("prompt_tokens", _NUMBER),
+    Column("completion_tokens", _NUMBER),
+    Column("cached_tokens", _NUMBER),
+    Column("reasoning_tokens", _NUMBER),
+    Column("audio_ms", _NUMBER),
+    Column("prompt_source", _word_of(Source)),
+    Column("completion_source", _word_of(Source)),
+    Column("reported_prompt_tokens", _OPTIONAL_NUMBER),
+    Column("reported_completion_tokens", _OPTIONAL_NUMBER),
+    Column("reason", _word_of(Reason)),
+    Column("cost_millions", _NUMBER._replace(store=lambda cost: _number(int(cost) // _COST_BASE**2)), "cost_picos"),
+    Column("cost_millis", _NUMBER._replace(store=lambda cost: int(cost) // _COST_BASE % _COST_BASE), "cost_picos"),
+    Column("cost_picos", _NUMBER._replace(store=lambda cost: int(cost) % _COST_BASE)),
+    Column("ttft_ms", _OPTIONAL_NUMBER),
+    Column("duration_ms", _NUMBER),
+    Column("tally", _NAME),
+    Column("end_user", _NAME, "user"),  # `user` is a reserved word in PostgreSQL
+    Column("tags", _NAME._replace(store=_stored_tags, load=original_tags)),
+    Column("requested_model", _NAME),
+    Column("request_id", _NAME),
+    Column("upstream_id", _NAME),
+    Column("queue_ms", _NUMBER),
+    Column("prices", _NAME._replace(store=stored_prices, load=original_prices)),
+    Column("credit_span", _NUMBER),
+    Column("late_for", _NAME),
+)
+_AUDIT_TABLE = (
+    Column("id", _NAME),
+    Column("time_ms", _NUMBER),
+    Column("upstream", _NAME),
+    Column("model", _NAME),
+    Column("reported_prompt_tokens", _NUMBER),
+    Column("recounted_prompt_tokens", _NUMBER),
+    Column("reported_completion_tokens", _NUMBER),
+    Column("recounted_completion_tokens", _NUMBER),
+)
+TABLES = {"records": RECORD_TABLE, "audits": _AUDIT_TABLE}
+COLUMNS = {table: tuple(column.name for column in columns) for table, columns in TABLES.items()}
+RECORD_COLUMNS = COLUMNS["records"]
+
+_FIELDS = tuple(column.field or column.name for column in RECORD_TABLE)
+_fields_of = attrgetter(*_FIELDS)
+_STORES = tuple(column.type.store for column in RECORD_TABLE)
+_LOADS = tuple(column.type.load for column in RECORD_TABLE)
+_COST = slice(RECORD_COLUMNS.index("cost_millions"), RECORD_COLUMNS.index("cost_picos") + 1)
+
+
 def record_row(record: Record) -> Row:
-    rest, picos = divmod(int(record.cost_picos), _COST_BASE)
-    millions, millis = divmod(rest, _COST_BASE)
-    return (
-        stored_name(record.id),
-        _number(record.time_ms),
-        stored_name(record.tenant),
-        stored_name(record.key_id),
-        stored_name(record.model),
-        stored_name(record.upstream),
-        stored_name(record.endpoint),
-        1 if record.stream else 0,
-        _number(int(record.status)),
-        _WORDS[record.outcome],
-        _number(record.prompt_tokens),
-        _number(record.completion_tokens),
-        _number(record.cached_tokens),
-        _number(record.reasoning_tokens),
-        _number(record.audio_ms),
-        _WORDS[record.prompt_source],
-        _WORDS[record.completion_source],
-        None if record.reported_prompt_tokens is None else _number(record.reported_prompt_tokens),
-        None if record.reported_completion_tokens is None else _number(record.reported_completion_tokens),
-        None if record.reason is None else _WORDS[record.reason],
-        _number(millions),
-        millis,
-        picos,
-        None if record.ttft_ms is None else _number(record.ttft_ms),
-        _number(record.duration_ms),
-        stored_name(record.tally),
-    )
+    return tuple(map(call, _STORES, _fields_of(record)))
 
 
 def row_record(row: Row) -> Record:
-    return Record(
-        id=original_name(row[0]),
-        time_ms=row[1],
-        tenant=original_name(row[2]),
-        key_id=original_name(row[3]),
-        model=original_name(row[4]),
-        upstream=original_name(row[5]),
-        endpoint=original_name(row[6]),
-        stream=bool(row[7]),
-        status=row[8],
-        outcome=_OUTCOMES[row[9]],
-        prompt_tokens=row[10],
-        completion_tokens=row[11],
-        cached_tokens=row[12],
-        reasoning_tokens=row[13],
-        audio_ms=row[14],
-        prompt_source=_SOURCES[row[15]],
-        completion_source=_SOURCES[row[16]],
-        reported_prompt_tokens=row[17],
-        reported_completion_tokens=row[18],
-        reason=_REASONS.get(row[19]),
-        cost_picos=joined_cost(row[20], row[21], row[22]),
-        ttft_ms=row[23],
-        duration_ms=row[24],
-        tally=original_name(row[25]),
-    )
+    fields: dict[str, Any] = dict(zip(_FIELDS, map(call, _LOADS, row), strict=True))
+    fields["cost_picos"] = joined_cost(*row[_COST])
+    return Record(**fields)
 
 
 def audit_row(audit: Audit) -> Row:
-    return (
-        f"{_number(audit.time_ms):012x}{uuid.uuid4().hex[-16:]}",
-        _number(audit.time_ms),
-        stored_name(audit.upstream),
-        stored_name(audit.model),
-        _number(audit.reported_prompt_tokens),
-        _number(audit.recounted_prompt_tokens),
-        _number(audit.reported_completion_tokens),
-        _number(audit.recounted_completion_tokens),
-    )
+    row_id = f"{_number(audit.time_ms):012x}{uuid.uuid4().hex[-16:]}"
+    return row_id, *(column.type.store(getattr(audit, column.name)) for column in _AUDIT_TABLE[1:])
 
 
 def from_json(table: str) -> str:
     """SQLite expressions that unpack a row of this table from the JSON array in a column named `value`."""
-    return ", ".join(f"json_extract(value, '$[{index}]') AS {name}" for index, name in enumerate(COLUMNS[table]))
+    return ", ".join(
+        f"coalesce(json_extract(value, '$[{index}]'), {column.type.missing}) AS {column.name}"
+        for index, column in enumerate(TABLES[table])
+    )

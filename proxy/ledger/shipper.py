@@ -5,6 +5,7 @@ there already adds nothing. So any step may fail or be repeated. Locking the mar
 """
 
 import logging
+import socket
 import sqlite3
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from proxy.config import Config
 from proxy.ledger import file
-from proxy.ledger.rows import COLUMNS, NAMES
+from proxy.ledger.rows import COLUMNS, NAMES, TABLES
 from proxy.ledger.sums import add_to_totals
 from proxy.ledger.upkeep import retention_cutoff
 
@@ -28,12 +29,17 @@ COMPLAINT_SECONDS = 60.0
 TRANSACTION_SECONDS = 30.0
 BATCH_ROWS = 2000
 
-_TEXT = {"id", *NAMES, "outcome", "prompt_source", "completion_source", "reason"}
+# A request that is older than this has a checkpoint or a record in the file, unless it still waits for a server.
+UNWRITTEN_MS = 10_000
+
+_OLDEST_UNSHIPPED = """SELECT min(time_ms) FROM (
+    SELECT time_ms FROM records NOT INDEXED WHERE seq > (SELECT seq FROM shipped WHERE name = 'records')
+    UNION ALL SELECT json_extract(value, '$[1]') FROM checkpoints)"""
 
 
 def _insert(table: str) -> str:
     columns = COLUMNS[table]
-    values = ", ".join(f"(value->>{n})::{'text' if name in _TEXT else 'bigint'}" for n, name in enumerate(columns))
+    values = ", ".join(f"(value->>{n})::{column.type.sql}" for n, column in enumerate(TABLES[table]))
     insert = f"""INSERT INTO {table} (origin, {", ".join(columns)})
         SELECT ?, {values} FROM jsonb_array_elements(?::jsonb) ON CONFLICT (id) DO NOTHING"""
     if table == "audits":
@@ -77,7 +83,7 @@ class Shipper(threading.Thread):
         while not self._stopping.is_set():
             if not self._try_step():
                 self._stopping.wait(RETRY_SECONDS if self.failing else SHIP_SECONDS)
-        self._retention_days = None
+        self._retention_days, self._look_at = None, 0.0
         while self._try_step():
             pass
         self._archive.close()
@@ -108,8 +114,21 @@ class Shipper(threading.Thread):
             if due and self._retention_days is not None:
                 more |= self._drop_old(table, retention_cutoff(time.time_ns() // 10**6, self._retention_days))
         if due and not more:
+            self._report_progress()
             self._look_at = time.monotonic() + IDLE_SECONDS
         return more
+
+    def _report_progress(self) -> None:
+        """Tell whoever closes a month how far this replica's records are complete."""
+        written_ms = time.time_ns() // 10**6 - UNWRITTEN_MS
+        oldest_ms = file.value(self._db, _OLDEST_UNSHIPPED)
+        complete_ms = written_ms if oldest_ms is None else min(oldest_ms, written_ms)
+        stopped = self._stopping.is_set() and oldest_ms is None
+        with self._archive.transaction(TRANSACTION_SECONDS):
+            self._archive.rows(
+                "UPDATE shipped SET host = ?, complete_ms = ?, stopped = ? WHERE origin = ? AND name = 'records'",
+                (socket.gethostname(), complete_ms, stopped, self._origin),
+            )
 
     def _ship(self, table: str) -> bool:
         archive, mark = self._archive, (self._origin, table)

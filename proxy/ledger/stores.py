@@ -28,9 +28,20 @@ class Store:
 
     records: str
     audits: str
+    # Joined to rows that have `tags`, this gives one row for each as `split.value`, or one blank if there are none.
+    each_tag = """json_each('[' || replace(json_quote(tags), ',', '","') || ']') AS split"""
+    bytewise = ""  # after a text, to sort it as Python does
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         raise NotImplementedError
+
+    def stream(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Row]:
+        """In constant memory, for as long as the snapshot lasts."""
+        raise NotImplementedError
+
+    def with_outside_id(self, column: str) -> str:
+        """A condition on `records` with one parameter, for `request_id` or `upstream_id`."""
+        return f"{column} = ? AND {column} <> ''"
 
     def export(self, selection: Selection) -> Iterator[Row]:
         """The selected records, oldest first, in constant memory."""
@@ -44,6 +55,8 @@ class Store:
 
 class Totalled(Store):
     totals: str
+    detail_totals: str
+    credit_totals: str
 
     @cached_property
     def dropped_before_ms(self) -> int:
@@ -57,7 +70,10 @@ class Totalled(Store):
 
 
 class InArchive(Totalled):
-    records, audits, totals = "records", "audits", "totals"
+    records, audits, totals, detail_totals = "records", "audits", "totals", "detail_totals"
+    credit_totals = "credit_totals"
+    each_tag = "regexp_split_to_table(tags, ',') AS split (value)"
+    bytewise = ' COLLATE "C"'
 
     def __init__(self, archive: "Archive") -> None:
         self._archive = archive
@@ -65,29 +81,49 @@ class InArchive(Totalled):
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         return self._archive.rows(sql, parameters)
 
+    def stream(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Row]:
+        return self._archive.stream(sql, parameters)
+
     def export(self, selection: Selection) -> Iterator[Row]:
         names, parameters = selection.names()
         where = f"{began_in(selection.since_ms, selection.until_ms)} AND {names}"
-        return self._archive.stream(f"SELECT {COLUMNS} FROM records WHERE {where} ORDER BY time_ms, id", parameters)
+        return self.stream(f"SELECT {COLUMNS} FROM records WHERE {where} ORDER BY time_ms, id", parameters)
 
 
-class InFile(Totalled):
+class _InSqlite(Store):
+    _db: sqlite3.Connection
+
+    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
+        return self._db.execute(sql, parameters).fetchall()
+
+    def stream(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Row]:
+        return self._db.execute(sql, parameters)
+
+
+class InFile(_InSqlite, Totalled):
     audits = "audits"
     totals = f"(SELECT *, {_ORIGIN} FROM totals)"
+    detail_totals = f"(SELECT *, {_ORIGIN} FROM detail_totals)"
+    credit_totals = f"(SELECT *, {_ORIGIN} FROM credit_totals)"
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self.through: int = file.value(db, "SELECT totalled_seq FROM state")
         self.records = f"(SELECT *, {_ORIGIN} FROM records WHERE +seq <= {self.through})"  # + keeps to the indexes
 
-    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        return self._db.execute(sql, parameters).fetchall()
+    def with_outside_id(self, column: str) -> str:
+        """These are indexed within blocks of records, so each block is asked."""
+        blocks = f"""WITH RECURSIVE blocks (block) AS (
+            SELECT (SELECT min(seq) FROM records) >> 10
+            UNION ALL SELECT block + 1 FROM blocks WHERE block < {self.through} >> 10)"""
+        found = f"SELECT seq FROM records WHERE seq >> 10 IN blocks AND {super().with_outside_id(column)}"
+        return f"seq IN ({blocks} {found})"
 
     def export(self, selection: Selection) -> Iterator[Row]:
         return _pages(self._db, selection, range(self.through + 1), self.extent)
 
 
-class Loose(Store):
+class Loose(_InSqlite):
     def __init__(
         self,
         db: sqlite3.Connection,
@@ -105,9 +141,6 @@ class Loose(Store):
         newest = f"SELECT {COLUMNS}, {_ORIGIN} FROM records NOT INDEXED WHERE seq > {records_after:d}"
         self.records = f"({newest} UNION ALL SELECT * FROM {self.interrupted})" if dead else f"({newest})"
         self.audits = f"(SELECT * FROM audits NOT INDEXED WHERE seq > {audits_after:d})"
-
-    def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
-        return self._db.execute(sql, parameters).fetchall()
 
     @cached_property
     def extent(self) -> range:
@@ -134,9 +167,12 @@ def _pages(db: sqlite3.Connection, selection: Selection, seqs: range, extent: ra
 
     One held for a whole export would keep the server's write-ahead log growing for as long as the export's reader took.
     """
+    if not all(selection.only.values()):
+        return
     names, parameters = selection.names()
     time_ms, seq = max(selection.since_ms, extent.start), 0
-    sql = f"""SELECT {COLUMNS}, seq FROM records INDEXED BY records_by_time
+    index = "late_for" if selection.only_late else "tenant" if len(selection.only.get("tenant", ())) == 1 else "time"
+    sql = f"""SELECT {COLUMNS}, seq FROM records INDEXED BY records_by_{index}
         WHERE time_ms >= ? AND (time_ms > ? OR seq > ?) AND time_ms < {min(selection.until_ms, extent.stop):d}
         AND +seq >= {seqs.start} AND +seq < {seqs.stop} AND {names} ORDER BY time_ms, seq LIMIT {_PAGE_ROWS}"""
     db.rollback()

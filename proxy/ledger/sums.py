@@ -2,6 +2,8 @@
 
 Totals are kept by UTC day and by quarter hour. Every time zone's hours begin on a quarter hour, so a calendar period
 needs no records at all; any other period reads records only at its two ends.
+
+`detail_totals` holds the part of `totals` that has any of DETAILS, split by those too. The rest has none of them.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,12 +11,22 @@ from typing import Self
 
 from msgspec import Struct
 
-from proxy.ledger.rows import Row, joined_cost, stored_name
+from proxy.ledger.rows import Row, joined_cost, stored_name, stored_tag
 
 QUARTER_MS = 15 * 60_000
 DAY_MS = 86_400_000
 END_OF_TIME_MS = 2**45 // DAY_MS * DAY_MS
 _MAX_SEEKS = 400
+
+# What records can be grouped and selected by, besides rows.NAMES, each with its SQL. Where there is none, it is "".
+DETAILS = {
+    "user": "end_user",
+    "tag": "tag",  # a record is in the group of each of its tags
+    "tags": "tags",  # all of them at once, as stored
+    "prices": "prices",  # as stored
+    "late_for": "late_for",
+    "has_audio": "CASE WHEN audio_ms > 0 THEN 'yes' ELSE '' END",
+}
 
 
 def _tokens_from(source: str) -> str:
@@ -34,6 +46,8 @@ _MEASURES = {
 }
 SUM_RECORDS = ", ".join(f"sum({expression}) AS {name}" for name, expression in _MEASURES.items())
 SUM_TOTALS = ", ".join(f"sum({name})" for name in _MEASURES)
+SUBTRACT_TOTALS = ", ".join(f"-sum({name})" for name in _MEASURES)
+SUM_COST = "sum(cost_millions), sum(cost_millis), sum(cost_picos)"
 SUM_AUDITS = """count(*), sum(CASE WHEN reported_prompt_tokens = recounted_prompt_tokens
     AND reported_completion_tokens = recounted_completion_tokens THEN 0 ELSE 1 END),
     sum(reported_prompt_tokens), sum(recounted_prompt_tokens),
@@ -81,8 +95,26 @@ class Selection(Struct, frozen=True):
 
     def names(self) -> tuple[str, list[str]]:
         """A condition for `only`, and its parameters."""
-        tests = [f"{column} IN ({', '.join('?' * len(names)) or 'NULL'})" for column, names in self.only.items()]
-        return " AND ".join(tests) or "TRUE", [stored_name(name) for names in self.only.values() for name in names]
+        tests, parameters = [], []
+        for column, names in self.only.items():
+            if column == "tag":
+                has_tag = "replace(',' || tags || ',', ?, '') <> ',' || tags || ','"
+                tests.append(f"({' OR '.join([has_tag] * len(names)) or 'FALSE'})")
+                parameters += [f",{stored_tag(name)}," for name in names]
+            else:
+                tests.append(one_of(DETAILS.get(column, column), len(names)))
+                parameters += map(stored_name, names)
+        if self.only_late:
+            tests.append("late_for <> ''")  # SQLite uses a partial index only if it sees that index's own condition
+        return " AND ".join(tests) or "TRUE", parameters
+
+    @property
+    def only_late(self) -> bool:
+        return "" not in self.only.get("late_for", [""])
+
+
+def one_of(column: str, count: int) -> str:
+    return f"{column} IN ({', '.join('?' * count) or 'NULL'})"
 
 
 def round_up(time_ms: int, width_ms: int) -> int:

@@ -123,14 +123,15 @@ def summed(records: Iterable[Record], by: Sequence[str] = ()) -> dict[tuple[str,
     """What the totals should be, in plain Python."""
     groups: dict[tuple[str, ...], Totals] = defaultdict(Totals)
     for r in records:
-        sums = groups[tuple(getattr(r, name) for name in by)]
-        sums.requests += 1
-        for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "audio_ms"):
-            setattr(sums, name, getattr(sums, name) + getattr(r, name))
-        sums.cost_picos += r.cost_picos
-        for tokens, source in ((r.prompt_tokens, r.prompt_source), (r.completion_tokens, r.completion_source)):
-            sums.recounted_tokens += tokens * (source is Source.TOKENIZER)
-            sums.estimated_tokens += tokens * (source is Source.ESTIMATE)
+        for key in itertools.product(*((r.tags or [""]) if name == "tag" else [getattr(r, name)] for name in by)):
+            sums = groups[key]
+            sums.requests += 1
+            for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "audio_ms"):
+                setattr(sums, name, getattr(sums, name) + getattr(r, name))
+            sums.cost_picos += r.cost_picos
+            for tokens, source in ((r.prompt_tokens, r.prompt_source), (r.completion_tokens, r.completion_source)):
+                sums.recounted_tokens += tokens * (source is Source.TOKENIZER)
+                sums.estimated_tokens += tokens * (source is Source.ESTIMATE)
     return dict(groups)
 
 

@@ -4,13 +4,15 @@ import json
 import shutil
 from decimal import Decimal
 
+import psycopg
 import pytest
 from click.testing import CliRunner
 
 from proxy.cli.usage import command
 from proxy.ledger import migrations
+from proxy.ledger.rows import record_row
 from tests.ledger.fixtures.make import FOLDER, REPORTS
-from tests.ledger.making import read, record, running, sql
+from tests.ledger.making import fill, read, record, running, sql, summed, totals
 from tests.support import eventually_async
 
 
@@ -38,3 +40,21 @@ async def test_a_file_of_each_version_reports_recovers_and_takes_new_records(ver
         assert_reports_unchanged(kept)
         ledger.write(new := record(id="new"))
     assert new in read(data_dir)
+
+
+def test_a_database_of_format_1_is_migrated_and_its_replicas_go_on_shipping(tmp_path, postgres, postgres_url):
+    kept = FOLDER / "version-1"
+    postgres.query((kept / "postgres.sql").read_text(), postgres_url)
+    before = read(shutil.copytree(kept, tmp_path / "old"))
+    fill(tmp_path / "new", [new := record(id="new", user="ann", cost_picos=3)], postgres=postgres_url)
+
+    assert postgres.query("SELECT version FROM tallygate.state", postgres_url) == [(1,)]  # format 1 refuses any other
+    old = record(id="old", cost_picos=5)
+    with psycopg.connect(postgres_url, options="-c search_path=tallygate") as connection:
+        shipment = (kept / "shipment.sql").read_text().replace("?", "%s")
+        connection.execute(shipment, ["elsewhere", json.dumps([record_row(old)[:26]])])
+
+    everything = [*before, new, old]
+    assert read(tmp_path / "new", postgres_url) == everything
+    for by in (["tenant"], ["model"], ["key_id"], ["user"]):
+        assert totals(tmp_path / "new", postgres_url, by) == summed(everything, by)
