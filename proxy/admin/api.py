@@ -69,6 +69,7 @@ class ManagementApi:
         if not route.needs_owner:
             await self._store.refresh()
         given: dict[str, Any] = {"session": _for_request(session, request, body), "request": request}
+        given["services"] = self._services
         given |= {name: _name_in_path(name, text) for name, text in names.items()}
         if kind := route.parameters.get("query"):
             given["query"] = checked(kind, _query_object(request.query.items()))

@@ -76,13 +76,13 @@ def _operation(route: Route, answer: dict[str, Any]) -> dict[str, Any]:
 def _parameters(route: Route) -> list[dict[str, Any]]:
     found = [{"name": name, "in": "path", "required": True, "schema": _STRING} for name in route.pattern.groupindex]
     found += [{"name": name, "in": "header", "schema": _STRING} for name in _HEADERS.get(route.method, ())]
-    if query := route.parameters.get("query"):
+    described = get_args(route.parameters.get("request"))
+    if query := described[-1] if described else route.parameters.get("query"):
         section = json_schema(query)
         for name, schema in section["properties"].items():
             style = {"style": "deepObject", "explode": True} if schema.get("type") == "object" else {}
-            found.append(
-                {"name": name, "in": "query", "required": name in section["required"], "schema": schema, **style}
-            )
+            required = name in section["required"]
+            found.append({"name": name, "in": "query", "required": required, "schema": schema, **style})
     return found
 
 

@@ -4,8 +4,9 @@ session            the Session of the admin key
 body, query        the JSON body or the query string, read as the Section that it is annotated with.
                    `body: Annotated[dict[str, Any], SomeSection]` is the object as it came, for a patch
 a name in {path}   that part of the path, decoded
-request            aiohttp's, for an operation that writes its own response
-anything else      that part of Services: ledger, limiter, pool, ...
+request            aiohttp's, for an operation that writes its own response. If it also reads its own query
+                   string, `Annotated[web.BaseRequest, SomeSection]` describes that
+anything else      Services, or that part of it: ledger, limiter, pool, ...
 
 The return annotation is the answer's schema, and the docstring's first line is the summary.
 """

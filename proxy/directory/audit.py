@@ -36,9 +36,13 @@ class AuditSelection:
     after: str | None = None  # an entry's id: only older ones
     before: str | None = None  # only newer ones
 
+    @property
+    def is_upwards(self) -> bool:
+        return self.before is not None and self.after is None
+
 
 def read_audit(db: Database, selection: AuditSelection, limit: int) -> list[AuditEntry]:
-    """Newest first, or with `before` oldest first: those nearest to the cursor."""
+    """Newest first, or with only `before` oldest first: those nearest to the cursor."""
     conditions = ["time_ms >= ?", "time_ms < ?"]
     parameters: list[object] = [selection.since_ms, selection.until_ms]
     for column, values in selection.only.items():
@@ -50,7 +54,7 @@ def read_audit(db: Database, selection: AuditSelection, limit: int) -> list[Audi
                 raise bad_request(f"{name}: must be the id of an audit entry", name)
             conditions.append(f"revision {sign} {found[0][0]:d}")
     sql = f"""SELECT {", ".join(AuditEntry.__struct_fields__)} FROM directory_audit WHERE {" AND ".join(conditions)}
-        ORDER BY revision {"ASC" if selection.before else "DESC"} LIMIT {limit:d}"""
+        ORDER BY revision {"ASC" if selection.is_upwards else "DESC"} LIMIT {limit:d}"""
     return [
         AuditEntry(*columns, msgspec.json.decode(edits, type=list[AuditEdit]))  # type: ignore[call-arg]
         for *columns, edits in db.rows(sql, parameters)

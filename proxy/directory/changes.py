@@ -29,6 +29,7 @@ class Change:
     subject: str  # the name of what it is about
     put: Sequence[Entry] = ()
     remove: Sequence[Entry] = ()
+    also: Sequence["Change"] = ()  # of other entries, in the same transaction, each with an audit entry of its own
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def earlier_subject(db: Database, author: Author) -> str | None:
 
 def write(db: Database, change: Change, author: Author, entries: Entries, time_ms: int) -> None:
     """`entries` are those of the head, which is locked."""
-    position = Position(entries.revision + 1, uuid.uuid4().hex)
+    position = Position(head(db).revision + 1, uuid.uuid4().hex)
     edits = [Edit(each.kind, each.name, None) for each in change.remove]
     edits += [Edit(each.kind, each.name, each) for each in change.put]
     _put(db, [(edit.kind, edit.name, position.revision, edit.entry and _json(edit.entry)) for edit in edits], position)
@@ -104,6 +105,8 @@ def write(db: Database, change: Change, author: Author, entries: Entries, time_m
     ]
     who, what = (author.id, author.name), (change.action, change.tenant, change.subject, _json(told))
     _insert(db, "directory_audit", (*position, time_ms, *who, *what, author.idempotency_key, author.request))
+    for each in change.also:
+        write(db, each, Author(*who), entries, time_ms)
 
 
 def copy(batch: Batch, db: Database) -> bool:

@@ -1,5 +1,6 @@
 """Where the directory is kept: a SQLite file in data_dir, or the ledger's PostgreSQL. The same SQL runs on both."""
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -67,11 +68,19 @@ class SqliteDatabase:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with file.alone_in(self.path.parent):
                 if not self.path.exists():  # closing any descriptor of an open database would drop its locks
-                    self.path.touch(0o600)
+                    _create(self.path)
                 self._db, self._is_stand_in = _migrated(self.path), False
         elif self._db is None:
             self._db, self._is_stand_in = _migrated(":memory:"), True
         return self._db
+
+
+def _create(path: Path) -> None:
+    """A command that is run with sudo must not make a file that the server cannot open."""
+    path.touch(0o600)
+    if os.geteuid() == 0:
+        folder = path.parent.stat()
+        os.chown(path, folder.st_uid, folder.st_gid)
 
 
 def _migrated(path: Path | str) -> sqlite3.Connection:

@@ -44,6 +44,17 @@ class StoredKey(Entry, frozen=True, kw_only=True):
 
     sha256: str
     settings: dict[str, Any]
+    ending: str = ""  # its last characters, by which its holder knows it; "" if it was taken in by its hash
+    service_account: str | None = None
+
+
+class ServiceAccount(Entry, frozen=True, kw_only=True):
+    """A group of a tenant's keys, which OpenAI's Admin API needs. Its role grants nothing."""
+
+    kind = "service_account"
+
+    display_name: str
+    role: str
 
 
 class Revocation(Entry, frozen=True, kw_only=True):
