@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from proxy.catalog.resolved import Resolution, ResolvedModel
 from proxy.config import Limits, Plan
 from proxy.refusal import Refusal
 
@@ -26,11 +27,15 @@ class Caller:
     low_balance: int | None = None  # in picos
     own_prices: tuple[Plan, ...] = ()  # its plan and then itself, where they set any price
 
-    def may_use(self, model: str) -> bool:
-        """Ollama answers to a name with and without :latest, so the two are one model."""
-        name = model.removesuffix(":latest")
-        return self.models is None or name in self.models or f"{name}:latest" in self.models
+    def may_use(self, resolution: Resolution) -> bool:
+        return all(map(self._allows, resolution.may_answer))
 
-    def require(self, model: str) -> None:
-        if not self.may_use(model):
-            raise Refusal(403, "model_not_found", f"This key has no access to the model {model!r}.", param="model")
+    def require(self, resolution: Resolution) -> None:
+        for model in resolution.may_answer:
+            if not self._allows(model):
+                asked = resolution.asked
+                named = repr(asked) if asked in model.names else f"{model.name!r}, which would answer this request"
+                raise Refusal(403, "model_not_found", f"This key has no access to the model {named}.", param="model")
+
+    def _allows(self, model: ResolvedModel) -> bool:
+        return self.models is None or not self.models.isdisjoint(model.names)

@@ -1,4 +1,4 @@
-"""A metered request: inspect, reserve, relay, settle. The gateway has identified its caller."""
+"""A metered request: inspect, resolve, reserve, relay, settle. The gateway has identified its caller."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from proxy.accounting import Account, Books, Ticket
+from proxy.config import Config
 from proxy.refusal import Refusal, bad_request
 from proxy.relay import headers
 from proxy.relay.incoming import read_body
@@ -23,51 +24,51 @@ from proxy.wire.routes import Metered
 
 async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books: Books) -> web.StreamResponse:
     services = books.services
-    call, received = await _inspect(request, route, services)
+    call, received = await _inspect(request, route, services.config)
     account = Account(books, ticket, call)
     pinned = await account.locate_earlier_turns()
     if not services.ledger.accepting:
         raise Refusal(503, "ledger_unavailable", "Usage cannot be recorded just now.", retry_after_ms=5000)
 
     await account.reserve()
-    account.outbound = _outbound(request, account, pinned, services)
-    books.open_accounts.add(account)
-    services.metrics.added_delay(time.monotonic() - received)
     try:
-        reply = await services.pool.send(account.outbound)
+        outbound = _outbound(request, account, pinned, services.config)
+        services.metrics.added_delay(time.monotonic() - received)
+        reply = await account.send(outbound)
         try:
-            call.forget_body()
             return await _relay(request, route, reply, account, services)
         finally:
             reply.abort()  # if the answer is not whole, this is what stops the GPU
     except Refusal as refusal:
-        account.status = refusal.status
-        if account.outbound.upstream:  # it was forwarded, so it has a record
+        account.refused(refusal)
+        if account.upstream:  # it was forwarded, so it has a record
             refusal.headers = {**refusal.headers, headers.ID_HEADER: ticket.id}
         raise
     finally:
         account.close(Outcome.INTERRUPTED if books.stopping else Outcome.CLIENT_CLOSED)
 
 
-async def _inspect(request: web.BaseRequest, route: Metered, services: Services) -> tuple[Call, float]:
+async def _inspect(request: web.BaseRequest, route: Metered, config: Config) -> tuple[Call, float]:
     if request.query_string and "model" in request.query:  # some servers prefer it to the body's
         raise bad_request("The model must be named in the request body, not in the URL.", "model")
-    body = await read_body(request, services.config)
+    body = await read_body(request, config)
     received, content_type = time.monotonic(), request.headers.get("Content-Type", "")
     if len(body) > LARGE_BODY_BYTES:
         return await asyncio.to_thread(route.api.inspect, body, content_type), received
     return route.api.inspect(body, content_type), received
 
 
-def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, services: Services) -> Outbound:
+def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, config: Config) -> Outbound:
     call, ticket = account.call, account.ticket
+    body = partial(call.body, account.hold.cap)
     return Outbound(
         method=request.method,
         target=headers.target(request, ticket.endpoint),
-        headers=headers.for_upstream(request, ticket.credentials, services.config),
-        model=call.model,
+        headers=headers.for_upstream(request, ticket.credentials, config),
+        model=account.resolution.routed_name,
         tenant=ticket.caller.tenant,
-        body=partial(call.body, account.hold.cap),
+        body=body,
+        body_by_profile=body,
         injects=call.injects,
         affinity=call.affinity,
         pinned=pinned,

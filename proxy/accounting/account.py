@@ -1,55 +1,64 @@
-"""One request's account, from its reservation to its record.
+"""One request's account, from its inspection to its record.
 
-It is settled exactly once. Whatever settling has to wait for runs in a task of the books', so that a client who
-leaves cannot cancel it.
+Its caller and its model are resolved once, when it is made, and nothing outside it changes it. It is settled exactly
+once. Whatever settling has to wait for runs in a task of the books', so that a client who leaves cannot cancel it.
 """
 
 import asyncio
 import logging
 import random
-from typing import TYPE_CHECKING
 
-from proxy import logs
-from proxy.accounting.gate import Gate
-from proxy.accounting.naming import model_names
+from proxy.accounting.books import Books
+from proxy.accounting.observers import Settlement
+from proxy.accounting.quota_guard import QuotaGuard
 from proxy.accounting.recounts import Recounts
 from proxy.accounting.ticket import Ticket
 from proxy.counting.judge import MOST_BYTES_A_TOKEN, NOTHING, Bill, Case
 from proxy.evidence import Evidence, Finish
 from proxy.limits import Ask, Hold
-from proxy.upstreams import Outbound
+from proxy.refusal import Refusal
+from proxy.upstreams import Delivery, Outbound, Reply, Upstream
 from proxy.usage import UNLIMITED, Counts, Outcome, Record, Source
 from proxy.wire.call import Call
 from proxy.wire.stream import Stream
-
-if TYPE_CHECKING:
-    from proxy.accounting.books import Books
 
 log = logging.getLogger(__name__)
 
 CLIENT_CLOSED_STATUS = 499  # nginx's, for a client that left before it was answered
 USUAL_BYTES_A_TOKEN = 4
+MAX_REQUEST_ID = 256  # characters of the client's that a record keeps
 
 
 class Account:
-    hold: Hold
-    outbound: Outbound
+    hold: Hold  # from `reserve` on
 
-    def __init__(self, books: "Books", ticket: Ticket, call: Call) -> None:
+    def __init__(self, books: Books, ticket: Ticket, call: Call) -> None:
+        """Raises Refusal if the caller may not use the model."""
+        self._books = books
+        self._services = services = books.services
         self.ticket = ticket
         self.call = call
+        self.resolution = services.pool.catalog.resolve(call.model, call.adapters)
+        self._entitlement = books.entitlements.of(ticket.caller, self.resolution)
+        self.model = self._entitlement.name
+        self._tariff = self.resolution.model.settings.tariff  # the price in force at the start is charged
+        if self.resolution.sent_name != call.model:
+            call.rename(self.resolution.sent_name)
         self.status = CLIENT_CLOSED_STATUS
         self.ttft_ms: int | None = None
         self.answer: Evidence | None = None  # of an answer that was read whole
         self._stream: Stream | None = None
-        self._books = books
-        self._services = services = books.services
-        self.model, self._configured_as = model_names(call.model, ticket.caller, services)
-        self._settings = services.config.model(self._configured_as)  # the price in force at the start is charged
-        self._recounts = Recounts(services, ticket, self._configured_as, call)
+        self._delivery: Delivery | None = None
+        self._own_cap: int | None = None
+        self._recounts = Recounts(services.counter, services.pool, ticket, self.resolution, call)
         self._settlement: Bill | asyncio.Task[Bill] | None = None
         self._checkpointed_size: int | None = None
         self._counting_prompt = False
+
+    @property
+    def upstream(self) -> Upstream | None:
+        """Where the request is, or where it ended. None until it has a slot."""
+        return self._delivery.upstream if self._delivery else None
 
     async def locate_earlier_turns(self) -> str | None:
         """The upstream that holds the stored response which this request continues, if it continues one."""
@@ -61,37 +70,61 @@ class Account:
 
     async def reserve(self) -> None:
         ticket, call, services = self.ticket, self.call, self._services
-        self._own_cap = call.binding_cap(services.pool.serving(call.model).profile)
+        self._own_cap = call.binding_cap(services.pool.serving(self.resolution.routed_name).profile)
         likely, at_most = self._recounts.guess()
         ask = Ask(
             id=ticket.id,
             time_ms=ticket.time_ms,
-            caller=ticket.caller,
+            caller=self._entitlement.caller,
             model=self.model,
-            tariff=self._settings.tariff,
+            tariff=self._tariff,
             prompt_likely=likely,
             prompt_at_most=at_most,
             count_prompt=self._recounts.prompt_total,
             stream=call.stream,
             choices=call.choices,
             cap=self._own_cap,
-            context_window=self._settings.context_window or services.pool.context_window(self._configured_as),
+            context_window=self.resolution.model.window,
             audio_ms=self._recording_ms(),
         )
         self.hold = await services.limiter.reserve(ask)
 
-    def follow(self, stream: Stream) -> Gate:
+    async def send(self, outbound: Outbound) -> Reply:
+        """From here on the account is open, and must be closed."""
+        self._delivery = self._services.pool.deliver(outbound)
+        self._books.open_accounts.add(self)
+        reply = await self._delivery.run()
+        self.call.forget_body()
+        return reply
+
+    def refused(self, refusal: Refusal) -> None:
+        self.status = refusal.status
+
+    def read(self, status: int, answer: bytes) -> Evidence | None:
+        """An answer has come whole. None if it is an error."""
+        self.status = status
+        if status < 300:
+            self.answer = self.call.read(answer)
+        return self.answer
+
+    def follow(self, stream: Stream, status: int = 200) -> QuotaGuard:
+        """An answer has begun to come as a stream."""
+        self.status = status
         self._stream = stream
-        self._recounts.upstream = self.outbound.upstream
-        return Gate(stream, self.hold, max(self.call.choices, 1), self._cap(), self._recounts)
+        self._recounts.upstream = self.upstream
+        return QuotaGuard(stream, self.hold, max(self.call.choices, 1), self._cap(), self._recounts)
+
+    def note_first_token(self) -> None:
+        if self.ttft_ms is None and self._stream and self._stream.size:
+            self.ttft_ms = self.ticket.elapsed_ms()
 
     async def settle(self, outcome: Outcome) -> Bill:
         """Returns once the limiter and the ledger have the record, so the client's next request finds it charged."""
         settlement = self._settlement or self._begin_settling(outcome)
         bill = settlement if isinstance(settlement, Bill) else await asyncio.shield(settlement)
         evidence = self._stream.seen if self._stream else self.answer
-        if evidence and evidence.stored_id and self.outbound.upstream:
-            holder, tokens = self.outbound.upstream.name, bill.usage.total_tokens - bill.usage.reasoning_tokens
+        if evidence and evidence.stored_id and self.upstream:
+            holder, tokens = self.upstream.name, bill.usage.total_tokens - bill.usage.reasoning_tokens
             await self._services.stored.claim(self.ticket.caller, evidence.stored_id, holder, tokens)
         return bill
 
@@ -99,7 +132,7 @@ class Account:
         """The handler is leaving. If nothing has settled the account yet, this does."""
         if self._settlement is not None:
             return
-        if self.outbound.upstream and (self.outbound.sent or self.status != CLIENT_CLOSED_STATUS):
+        if self.upstream and (self._sent() or self.status != CLIENT_CLOSED_STATUS):
             self._begin_settling(outcome)
             return
         self._books.open_accounts.discard(self)
@@ -110,7 +143,7 @@ class Account:
     def checkpoint(self) -> None:
         """Tell the limiter and the ledger what has been used so far, in case this process dies."""
         size = self._stream.size if self._stream else 0
-        if not self.outbound.sent or size == self._checkpointed_size:
+        if not self._sent() or size == self._checkpointed_size:
             return
         case = self._case(whole=False)
         if self._checkpointed_size is not None and case.doubts_prompt():
@@ -120,15 +153,18 @@ class Account:
         self.hold.progress(bill.usage.completion_tokens)
         self._services.ledger.checkpoint(self._record(case, bill, Outcome.INTERRUPTED))
 
+    def _sent(self) -> bool:
+        return self._delivery is not None and self._delivery.sent
+
     def _count_prompt_soon(self) -> None:
-        if not self._counting_prompt and self._services.counter.has_tokenizer(self._configured_as):
+        if not self._counting_prompt and self._services.counter.has_tokenizer(self.resolution.model.counted_as):
             self._counting_prompt = True
             self._books.run_if_idle(self._recounts.prompt)
 
     def _begin_settling(self, outcome: Outcome) -> Bill | asyncio.Task[Bill]:
-        self._recounts.upstream = self.outbound.upstream
+        self._recounts.upstream = self.upstream
         case = self._case(whole=outcome is Outcome.COMPLETED)
-        if case.evidence.failed:  # an SDK that raises on the error leaves before the server does
+        if case.evidence.went_wrong:  # an SDK that raises on the error leaves before the server does
             outcome = Outcome.UPSTREAM_ERROR
         if self.status >= 300 and self.status != CLIENT_CLOSED_STATUS:
             self._settlement = self._enter(case, NOTHING, Outcome.UPSTREAM_ERROR)
@@ -149,19 +185,14 @@ class Account:
         return self._enter(case, bill, outcome)
 
     def _enter(self, case: Case, bill: Bill, outcome: Outcome) -> Bill:
-        services, ticket = self._services, self.ticket
         if case.whole and self._stopped_at_our_cap(case.evidence, bill):
             outcome = Outcome.QUOTA_CUT
         record = self._record(case, bill, outcome)
         self._books.open_accounts.discard(self)
         self.hold.settle(record)
-        services.ledger.write(record)
         model_label = self._books.model_label(self.model, served=bill is not NOTHING)
-        services.metrics.settled(record, services.metrics.tenant_label(ticket.caller), model_label)
-        if bill.odd:
-            services.metrics.odd(record.upstream, model_label)
-        logs.request_line(record, ticket.request_id, ticket.traceparent)
-        if case.whole and bill.reason is None and random.random() < services.config.ledger.audit_sample:
+        self._books.announce(Settlement(record, self.ticket, model_label, bill.odd))
+        if case.whole and bill.reason is None and random.random() < self._services.config.ledger.audit_sample:
             self._books.run_if_idle(lambda: self._audit(case, record.upstream, model_label))
         return bill
 
@@ -219,7 +250,7 @@ class Account:
             tenant=ticket.caller.tenant,
             key_id=ticket.caller.key_id,
             model=self.model,
-            upstream=self.outbound.upstream.name if self.outbound.upstream else "",
+            upstream=self.upstream.name if self.upstream else "",
             endpoint=ticket.endpoint,
             stream=self.call.stream or self._stream is not None,
             status=self.status,
@@ -234,8 +265,13 @@ class Account:
             reported_prompt_tokens=report.prompt_tokens,
             reported_completion_tokens=report.completion_tokens,
             reason=bill.reason,
-            cost_picos=self._settings.tariff.cost(usage, audio_ms),
+            cost_picos=self._tariff.cost(usage, audio_ms),
             ttft_ms=self.ttft_ms,
             duration_ms=ticket.elapsed_ms(),
             tally=self.hold.tally,
+            requested_model=self.call.model,
+            request_id=(ticket.request_id or "")[:MAX_REQUEST_ID].encode(errors="replace").decode(),
+            upstream_id=case.evidence.answer_id,
+            queue_ms=round(self._delivery.queued_seconds * 1000) if self._delivery else 0,
+            prices=self._tariff,
         )

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from proxy.accounting.account import Account
+from proxy.accounting.entitlement import Entitlements
+from proxy.accounting.observers import Settlement, standard_observers
+from proxy.accounting.ticket import Ticket
 from proxy.services import Services
 
 log = logging.getLogger(__name__)
@@ -18,10 +20,18 @@ MAX_GUESSED_MODELS = 8
 T = TypeVar("T")
 
 
+class OpenAccount(Protocol):
+    ticket: Ticket
+
+    def checkpoint(self) -> None: ...
+
+
 class Books:
     def __init__(self, services: Services) -> None:
         self.services = services
-        self.open_accounts: set[Account] = set()
+        self.entitlements = Entitlements()
+        self.observers = standard_observers(services.ledger, services.metrics)
+        self.open_accounts: set[OpenAccount] = set()
         self.stopping = False  # requests that end from now on were ended by us
         self._settling: set[asyncio.Task[Any]] = set()  # at most one for each open account
         self._optional: set[asyncio.Task[Any]] = set()
@@ -40,6 +50,13 @@ class Books:
             task.cancel()
         await asyncio.gather(*rest, return_exceptions=True)
 
+    def announce(self, settlement: Settlement) -> None:
+        for observer in self.observers:
+            try:
+                observer(settlement)
+            except Exception:  # the others must still hear of it
+                log.exception("an observer failed on request %s", settlement.record.id)
+
     def run(self, settlement: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return _tracked(settlement, self._settling)
 
@@ -50,7 +67,7 @@ class Books:
 
     def model_label(self, model: str, served: bool) -> str:
         services = self.services
-        known = model in services.config.models or services.pool.resolve(model) in (model, f"{model}:latest")
+        known = model in services.pool.catalog
         # Where no server lists its models, the first few names that were served are the best that we can know.
         if not known and served and len(self._served) < MAX_GUESSED_MODELS:  # noqa: SIM102
             if not any(upstream.models for upstream in services.pool.upstreams):

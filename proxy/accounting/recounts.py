@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 
 from proxy.accounting.ticket import Ticket
+from proxy.catalog.resolved import Resolution
+from proxy.counting import Counter
 from proxy.counting.judge import Bill, Case, Output
 from proxy.evidence import Finish
 from proxy.limits import Estimated
 from proxy.prompt import ServerTokenizer
-from proxy.services import Services
-from proxy.upstreams import Upstream
+from proxy.upstreams import Pool, Upstream
 from proxy.upstreams.tokenize import tokenizer_of
 from proxy.usage import Audit, Counts, Source
 from proxy.wire.call import Call
 
 
 class Recounts:
-    def __init__(self, services: Services, ticket: Ticket, model: str, call: Call) -> None:
-        self._services = services
+    def __init__(self, counter: Counter, pool: Pool, ticket: Ticket, resolution: Resolution, call: Call) -> None:
+        self._counter = counter
+        self._pool = pool
         self._ticket = ticket
-        self._model = model
-        self._asked_model = call.model
+        self._resolution = resolution
+        self._model = resolution.model.counted_as
         self._prompt = call.prompt
         self.earlier_turns = 0  # tokens that the server puts before the prompt, from a stored response
         self.upstream: Upstream | None = None
@@ -27,12 +29,12 @@ class Recounts:
 
     def guess(self) -> tuple[int, int]:
         """The prompt's likely tokens and the most that it can have, without reading it."""
-        likely, at_most = self._services.counter.guess(self._model, self._prompt)
+        likely, at_most = self._counter.guess(self._model, self._prompt)
         return likely + self.earlier_turns, at_most + self.earlier_turns
 
     async def prompt(self) -> Counts:
         if self.known_prompt is None or self.known_prompt.source is Source.ESTIMATE:
-            counts = await self._services.counter.prompt(self._model, self._prompt, self._server())
+            counts = await self._counter.prompt(self._model, self._prompt, self._server())
             self.known_prompt = (
                 Counts([counts.total + self.earlier_turns], Source.ESTIMATE) if self.earlier_turns else counts
             )
@@ -43,7 +45,7 @@ class Recounts:
         return Estimated(counts.total) if counts.source is Source.ESTIMATE else counts.total
 
     async def texts(self, texts: Sequence[str]) -> Counts:
-        return await self._services.counter.texts(self._model, texts, self._server())
+        return await self._counter.texts(self._model, texts, self._server())
 
     async def output(self, case: Case) -> Output:
         if not case.evidence.size:
@@ -71,7 +73,7 @@ class Recounts:
         return Audit(
             time_ms=self._ticket.time_ms,
             upstream=upstream,
-            model=self._model,
+            model=self._resolution.model.name,
             reported_prompt_tokens=prompts[0],
             recounted_prompt_tokens=prompts[1],
             reported_completion_tokens=completions[0],
@@ -79,9 +81,10 @@ class Recounts:
         )
 
     def _by_the_second(self, audio_ms: int) -> Counts | None:
-        rate = self._services.config.model(self._model).audio_tokens_per_second
+        rate = self._resolution.model.settings.audio_tokens_per_second
         return Counts([-(-audio_ms * rate // 1000)], Source.ESTIMATE) if audio_ms else None
 
     def _server(self) -> ServerTokenizer | None:
-        upstream = self.upstream or self._services.pool.serving(self._asked_model)
-        return tokenizer_of(upstream, self._asked_model or self._model, self._ticket.credentials)
+        resolution = self._resolution
+        upstream = self.upstream or self._pool.serving(resolution.routed_name)
+        return tokenizer_of(upstream, resolution.sent_name or resolution.model.name, self._ticket.credentials)

@@ -23,6 +23,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     any_name: bool = False  # with one model, it answers whatever name is asked for
     tags_names: bool = False  # every name has a tag, and one without means the default tag
     adapter_in_name: bool = False  # `base:adapter` picks an adapter
+    adapter_key: str | None = None  # the request field that picks one
     loads_on_demand: bool = False  # asking for one model may evict another
     native_api: str | None = None  # the API of its own that it speaks beside OpenAI's
 
@@ -62,6 +63,7 @@ PROFILES = (
         owner="sglang",
         any_name=True,
         adapter_in_name=True,
+        adapter_key="lora_path",
         default_completion_cap=16,
         running_counts=True,
         tokenize_routes=("vllm",),
@@ -71,6 +73,7 @@ PROFILES = (
         owner="llamacpp",
         server_header="llama.cpp",
         any_name=True,
+        adapter_key="lora",
         native_api="llama.cpp",
         cap_keys=(*_OPENAI_CAPS, "n_predict"),
         tokenize_routes=("llama.cpp",),

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from proxy import ledger
 from proxy.check.findings import Finding, Section, ok, problem, warning
+from proxy.check.models import check_models
 from proxy.check.server import ServerCheck
 from proxy.config import Config, ConfigError, Redis, warnings
 from proxy.counting import Counter, TokenizerError
 from proxy.directory import Directory
 from proxy.upstreams import Pool, Upstream
-from proxy.upstreams.catalog import other_spelling
 
 SERVERS_AT_ONCE = 16
 REDIS_SECONDS = 10
@@ -99,24 +99,8 @@ async def _fleet(config: Config, counter: Counter, options: Options) -> AsyncIte
         for task in checks:
             task.cancel()
         await pool.close()
-    if unserved := _unserved(config, pool.upstreams, options.models):
-        yield Section("Models", unserved)
-
-
-def _unserved(config: Config, upstreams: list[Upstream], asked_for: Sequence[str]) -> list[Finding]:
-    if any(upstream.settings.models is None and upstream.catalog is None for upstream in upstreams):
-        return []  # that server may have any model
-    served = {name for upstream in upstreams for model in upstream.models for name in (model, other_spelling(model))}
-    lone = len(upstreams) == 1 and upstreams[0].settings.models is None  # it was asked for every name
-    typo = "If the name is misspelt, its price and tokenizer apply to nothing."
-    return [
-        *(problem(f"No upstream serves {model}.") for model in asked_for if model not in served and not lone),
-        *(
-            warning(f"No upstream lists {model}, which is under `models`.", typo)
-            for model in config.models
-            if model not in served and model != "*"
-        ),
-    ]
+    if models := list(check_models(config, pool.catalog, options.models)):
+        yield Section("Models", models)
 
 
 def _sentence(text: str) -> str:

@@ -62,6 +62,7 @@ class Interviewer:
     pool: Pool
     upstream: Upstream
     model: str
+    counted_as: str  # the entry of `models` that names its tokenizer
     credentials: Mapping[str, str]
     counter: Counter
     seconds: float
@@ -76,7 +77,7 @@ class Interviewer:
         prompt = Prompt(messages=MESSAGES) if interview.route == CHAT else Prompt(inputs=[QUESTION])
         prompt.text_bytes = len(QUESTION.encode())
         server = tokenizer_of(self.upstream, self.model, self.credentials)
-        interview.our_prompt = await self.counter.prompt(self.model, prompt, server)
+        interview.our_prompt = await self.counter.prompt(self.counted_as, prompt, server)
         if server and (counts := await server.count_prompt(prompt)):
             interview.servers_prompt = sum(counts)
         return interview
@@ -128,7 +129,7 @@ class Interviewer:
             raise self._failure(504, f"did not answer within {self.seconds:g} s") from None
         except (aiohttp.ClientError, OSError, RuntimeError, Overrun):
             raise self._failure(502, "broke off its answer") from None
-        sample.tokens = (await self.counter.texts(self.model, [sample.text], None)).total
+        sample.tokens = (await self.counter.texts(self.counted_as, [sample.text], None)).total
         return sample
 
     def _failure(self, status: int, cause: str) -> Refusal:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from textwrap import shorten
 from typing import Any, NamedTuple
 
-from proxy.upstreams.catalog import read_document
+from proxy.catalog.model_list import read_document
 
 _TEXT_FIELDS = ("content", "text", "reasoning_content", "reasoning")
 _LONGEST_ERROR = 200

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from proxy.catalog.profiles import UNKNOWN, recognised
+from proxy.catalog.model_list import MAX_LIST_BYTES
+from proxy.catalog.profiles import UNKNOWN
+from proxy.catalog.tags import spellings, untagged
 from proxy.check.diagnosis import diagnose
 from proxy.check.findings import Finding, Section, ok, problem, warning
 from proxy.check.interview import Interviewer
@@ -11,7 +13,6 @@ from proxy.check.sample import Sample
 from proxy.counting import Counter
 from proxy.refusal import Refusal
 from proxy.upstreams import Pool, Upstream
-from proxy.upstreams.catalog import MAX_LISTING, other_spelling, read_catalog
 from proxy.upstreams.failure import Failure, Fault
 from proxy.upstreams.probe import MODELS
 
@@ -48,7 +49,7 @@ class ServerCheck:
     async def _reach(self, findings: list[Finding]) -> bool:
         upstream = self.upstream
         try:
-            answer = await upstream.ask("GET", MODELS, None, self.credentials or {}, self.seconds, MAX_LISTING)
+            answer = await upstream.ask("GET", MODELS, None, self.credentials or {}, self.seconds, MAX_LIST_BYTES)
         except Failure as failure:
             findings.append(problem(f"It {failure.cause}.", _how_to_reach(failure)))
             return False
@@ -59,17 +60,18 @@ class ServerCheck:
         if answer.status >= 500 and answer.status != 501:
             findings.append(problem(f"It is not ready ({sample.complaint})."))
             return False
-        catalog = upstream.catalog = read_catalog(answer.body, answer.headers) if answer.status == 200 else None
-        upstream.recognise(catalog.kind if catalog else recognised({}, answer.headers).kind)
+        upstream.learn(answer)
+        self.pool.refresh()
+        listed = upstream.model_list
         looks = "answers" if upstream.profile is UNKNOWN else f"looks like {upstream.kind}"
-        lists = f"lists {_some(list(catalog.entries))}" if catalog else f"has no model list at {MODELS}"
+        lists = f"lists {_some(list(listed.entries))}" if listed else f"has no model list at {MODELS}"
         findings.append(ok(f"It {looks}, and {lists}."))
         return True
 
     def _choose_models(self, findings: list[Finding]) -> list[str]:
         upstream = self.upstream
         if self.only_models:
-            takes_any = upstream.settings.models is None and (len(self.pool.upstreams) == 1 or not upstream.catalog)
+            takes_any = upstream.settings.models is None and (len(self.pool.upstreams) == 1 or not upstream.model_list)
             return [model for model in self.only_models if takes_any or _among(model, upstream.models)]
         if not upstream.models:
             findings.append(problem("It has no model to try.", "Load one, or name it with --model or under `models`."))
@@ -80,17 +82,21 @@ class ServerCheck:
 
     async def _interview(self, model: str) -> list[Finding]:
         upstream = self.upstream
-        if model not in self.pool.config.models:
-            model = model.removesuffix(":latest") if upstream.profile.tags_names else model  # as clients name it
-        interviewer = Interviewer(self.pool, upstream, model, self.credentials or {}, self.counter, self.seconds)
+        resolution = self.pool.catalog.resolve(model)
+        model, counted_as = resolution.sent_name, resolution.model.counted_as
+        if upstream.profile.tags_names and model not in self.pool.config.models:
+            model = untagged(model)  # as clients name it
+        interviewer = Interviewer(
+            self.pool, upstream, model, counted_as, self.credentials or {}, self.counter, self.seconds
+        )
         interview = await interviewer.interview()
         first = interview.first
         if first.answered:
-            configured = self.pool.config.model(model).tokenizer is not None
-            return diagnose(interview, upstream.settings, model, configured, self.counter.has_tokenizer(model))
+            configured = resolution.model.settings.tokenizer is not None
+            return diagnose(interview, upstream.settings, model, configured, self.counter.has_tokenizer(counted_as))
         if first.status in _DENIED:
             return [self._denied(first)]
-        if not upstream.catalog or not _among(model, list(upstream.catalog.entries)):
+        if not upstream.model_list or not _among(model, list(upstream.model_list.entries)):
             advice = "Check the model's name and the upstream's `url`."
             return [problem(f"It does not list this model, and refused a chat with it ({first.complaint}).", advice)]
         text = f"It answers no chat, completion or embedding for this model ({first.complaint})."
@@ -119,7 +125,7 @@ def _how_to_reach(failure: Failure) -> str:
 
 
 def _among(model: str, names: list[str]) -> bool:
-    return model in names or other_spelling(model) in names
+    return any(spelling in names for spelling in spellings(model))
 
 
 def _some(models: list[str]) -> str:

@@ -12,7 +12,7 @@ _MOST_NAMED = 5
 
 
 def contradictions(config: Config) -> Iterator[Problem]:
-    for check in (_process, _upstreams, _redis, _files, _plans, _keys):
+    for check in (_process, _upstreams, _redis, _files, _aliases, _plans, _keys):
         yield from check(config)
 
 
@@ -52,6 +52,19 @@ def _files(config: Config) -> Iterator[Problem]:
     for path, file in files.items():
         if file and not (os.access(file, os.R_OK) and file.is_file()):
             yield Problem(path, "is not a readable file; give its path, which starts at the config file's folder")
+
+
+def _aliases(config: Config) -> Iterator[Problem]:
+    first: dict[str, str] = {}
+    for name, model in config.models.items():
+        for index, alias in enumerate(model.aliases):
+            path: KeyPath = ("models", name, "aliases", index)
+            if name == "*":
+                yield Problem(path, "must name one model, and `*` is every other; move it to that model's entry")
+            elif alias in config.models:
+                yield Problem(path, "is a model under `models`; remove that entry, or this alias")
+            elif first.setdefault(alias, name) != name:
+                yield Problem(path, f"is already an alias of {first[alias]}; keep one of them")
 
 
 def _plans(config: Config) -> Iterator[Problem]:

@@ -183,6 +183,7 @@ class TenantHeader(Section):
 
 
 class Model(Section):
+    aliases: Annotated[list[Name], AS_LIST] = []
     tokenizer: TokenizerName | None = None
     price: Price = Price.model_construct()
     price_changes: PriceChanges = []

@@ -9,6 +9,7 @@ from proxy.refusal import bad_request
 from proxy.relay.forward import forward
 from proxy.relay.incoming import read_body
 from proxy.services import Services
+from proxy.wire import jsontext
 from proxy.wire.call import LARGE_BODY_BYTES
 from proxy.wire.fields import Fields
 from proxy.wire.hollow import Hollowed
@@ -18,10 +19,13 @@ async def count_tokens(request: web.BaseRequest, caller: Caller, services: Servi
     if "model" in request.query:  # some servers prefer it to the body's
         raise bad_request("The model must be named in the request body, not in the URL.", "model")
     body = await read_body(request, services.config)
-    model = await asyncio.to_thread(_model, body) if len(body) > LARGE_BODY_BYTES else _model(body)
-    caller.require(model or services.pool.resolve("") or "")
-    return await forward(request, caller, services, path=request.path, model=model, body=body)
+    fields = await asyncio.to_thread(_fields, body) if len(body) > LARGE_BODY_BYTES else _fields(body)
+    resolution = services.pool.catalog.resolve(fields.model())
+    caller.require(resolution)
+    if resolution.sent_name != resolution.asked:
+        body = b"".join(fields.edited({"model": jsontext.dumps(resolution.sent_name)}))
+    return await forward(request, caller, services, path=request.path, model=resolution.routed_name, body=body)
 
 
-def _model(body: bytes) -> str:
-    return Fields(body, Hollowed(body)).model()
+def _fields(body: bytes) -> Fields:
+    return Fields(body, Hollowed(body))

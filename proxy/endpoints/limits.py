@@ -7,6 +7,7 @@ from urllib.parse import unquote
 import msgspec
 from aiohttp import web
 
+from proxy.accounting.entitlement import with_recorded_names
 from proxy.caller import Caller
 from proxy.limits import Gauge, Kind, Measure
 from proxy.services import Services
@@ -16,7 +17,7 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
 async def limits(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
-    gauges = await services.limiter.gauges(caller)
+    gauges = await services.limiter.gauges(with_recorded_names(caller, services.pool.catalog))
     body = {
         "object": "list",
         "tenant": caller.tenant,

@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from proxy.caller import Caller
+from proxy.catalog.tags import spellings
 from proxy.refusal import Refusal
 from proxy.relay.headers import credentials
 from proxy.services import Services
@@ -25,14 +26,17 @@ async def model(request: web.BaseRequest, caller: Caller, services: Services) ->
     if listing.status != 200 or not isinstance(listing.body, bytes):
         return listing
     for entry in jsontext.as_list(jsontext.load_object(listing.body).get("data")):
-        if jsontext.as_object(entry).get("id") in (name, f"{name}:latest"):
+        if jsontext.as_object(entry).get("id") in spellings(name):
             return web.Response(body=jsontext.dumps(entry), content_type="application/json")
     raise Refusal(404, "model_not_found", f"The model {name[:200]!r} does not exist.", param="model")
 
 
 async def _listing(path: str, request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    def allowed(name: str) -> bool:
+        return caller.may_use(services.pool.catalog.resolve(name))
+
     try:
-        body = await services.pool.listing(path, credentials(request, caller, services), caller.may_use)
+        body = await services.pool.listing(path, credentials(request, caller, services), allowed)
     except ListingError as error:
         return web.Response(status=error.status, body=error.body, headers={"Content-Type": error.content_type})
     return web.Response(body=body, content_type="application/json")

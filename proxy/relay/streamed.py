@@ -22,14 +22,13 @@ class StreamRelay:
         self._stream = stream
         self._outlet = outlet
         self._account = account
-        self._gate = account.follow(stream)
+        self._guard = account.follow(stream, reply.status)
         self._pump = Pump(reply.response, idle_seconds)
         self._input_ended = False
         self._release_at: float | None = None
 
     async def run(self) -> None:
         reply, stream, outlet, account = self._reply, self._stream, self._outlet, self._account
-        account.status = reply.status
         await outlet.open()
         try:
             fits = await self._pass_on()
@@ -61,7 +60,7 @@ class StreamRelay:
         while not stream.ended:
             await self._outlet.catch_up()
             if stream.waiting:
-                if not await self._gate.make_room():
+                if not await self._guard.make_room():
                     return False
                 self._send(stream.resume())
             elif self._input_ended:
@@ -84,16 +83,12 @@ class StreamRelay:
         stream = self._stream
         behind = self._outlet.send(stream.feed(data))
         if self._account.ttft_ms is None:
-            self._note_first_token()
+            self._account.note_first_token()
         return behind or stream.ended or stream.holding or stream.waiting != b""
 
     def _send(self, data: bytes) -> None:
         self._outlet.send(data)
-        self._note_first_token()
-
-    def _note_first_token(self) -> None:
-        if self._account.ttft_ms is None and self._stream.size:
-            self._account.ttft_ms = self._account.ticket.elapsed_ms()
+        self._account.note_first_token()
 
     async def _break_off(self, message: str) -> None:
         log.warning("request %s on %s: %s", self._account.ticket.id, self._reply.upstream.name, message)

@@ -14,10 +14,8 @@ from proxy.usage import Outcome
 
 async def relay_whole(reply: Reply, account: Account, headers: CIMultiDict[str], config: Config) -> web.Response:
     body = await read_whole(reply, config)
-    account.status = reply.status
-    if reply.status < 300:
-        account.answer = account.call.read(body)
-    failed = account.answer is None or account.answer.failed
+    answer = account.read(reply.status, body)
+    failed = answer is None or answer.failed
     bill = await account.settle(Outcome.UPSTREAM_ERROR if failed else Outcome.COMPLETED)
     if bill.reason and not failed:
         body = account.call.repaired(body, bill.usage)

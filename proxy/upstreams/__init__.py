@@ -4,10 +4,11 @@ An `Outbound` goes into `Pool.send`, and a `Reply` comes out with its body unrea
 another connection or another server; afterwards it never does.
 """
 
+from proxy.upstreams.delivery import Delivery
 from proxy.upstreams.listing import ListingError
 from proxy.upstreams.outbound import Outbound
 from proxy.upstreams.pool import Pool
 from proxy.upstreams.reply import Reply
 from proxy.upstreams.upstream import Upstream
 
-__all__ = ["ListingError", "Outbound", "Pool", "Reply", "Upstream"]
+__all__ = ["Delivery", "ListingError", "Outbound", "Pool", "Reply", "Upstream"]

@@ -1,6 +1,7 @@
 """Asking one server, and asking it again for less if it rejects `stream_options`."""
 
 import logging
+from collections.abc import Callable
 
 from proxy.config import Config
 from proxy.upstreams import link
@@ -15,7 +16,9 @@ log = logging.getLogger(__name__)
 WORTH_ANOTHER_SERVER = frozenset({404, 429, 500, 502, 503})
 
 
-async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_spare: bool) -> Reply:
+async def attempt(
+    upstream: Upstream, outbound: Outbound, config: Config, has_spare: bool, on_sent: Callable[[], None]
+) -> Reply:
     """With a spare server at hand, the reply is either an error that has been read whole or a body that has begun."""
     first = upstream.injection.level(outbound.model, upstream.wanted_level) if outbound.injects else Level.NOTHING
     level = first
@@ -24,9 +27,9 @@ async def attempt(upstream: Upstream, outbound: Outbound, config: Config, has_sp
             outbound.method,
             outbound.target,
             outbound.headers,
-            outbound.body(*level.flags),
+            outbound.pieces(*level.flags, upstream.profile),
             config.timeouts.first_byte,
-            outbound.mark_sent,
+            on_sent,
         )
         reply = Reply(upstream, response, level is not Level.NOTHING)
         try:
@@ -54,7 +57,7 @@ def _learn(upstream: Upstream, outbound: Outbound, first: Level, accepted: Level
         injection.accepted(model, accepted)
     elif (
         accepted < first
-        and only_our_options(outbound.body(*first.flags), first)
+        and only_our_options(outbound.pieces(*first.flags, upstream.profile), first)
         and injection.accepted(model, accepted)
     ):
         option = "continuous_usage_stats" if accepted else "stream_options"

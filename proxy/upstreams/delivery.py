@@ -5,6 +5,7 @@ generating. However it ends, it leaves no slot taken and no connection open but 
 """
 
 import logging
+import time
 from functools import partial
 from typing import Protocol
 
@@ -33,18 +34,33 @@ class Fleet(Protocol):
 
 
 class Delivery:
-    __slots__ = ("_errors", "_fleet", "_has_spare", "_outbound", "_sent", "_tried", "_unanswered")
+    __slots__ = (
+        "_errors",
+        "_fleet",
+        "_has_spare",
+        "_outbound",
+        "_seen_by",
+        "_tried",
+        "_unanswered",
+        "queued_seconds",
+        "sent",
+        "upstream",
+    )
 
     def __init__(self, outbound: Outbound, fleet: Fleet) -> None:
+        self.upstream: Upstream | None = None  # where it is now; None while it waits for a slot
+        self.sent = False  # that upstream has been given the request, rather than still being connected to
+        self.queued_seconds = 0.0
         self._outbound = outbound
         self._fleet = fleet
         self._tried: list[Upstream] = []
-        self._sent = 0
+        self._seen_by = 0
         self._has_spare = True
         self._errors: list[Reply] = []
         self._unanswered: Failure | None = None
 
     async def run(self) -> Reply:
+        """Returns the first good reply, or else the last error that a server gave. Raises Refusal if none answered."""
         while self._has_spare:
             try:
                 upstream = self._claim() or await self._queue()
@@ -55,10 +71,10 @@ class Delivery:
             if reply := await self._ask(upstream):
                 return reply
         if self._errors:
-            self._outbound.upstream = self._errors[-1].upstream
+            self.upstream = self._errors[-1].upstream
             return self._errors[-1]
         assert self._unanswered is not None
-        self._outbound.upstream = self._tried[-1]
+        self.upstream = self._tried[-1]
         raise self._unanswered.refusal(self._tried[-1].name)
 
     def _eligible(self) -> list[Upstream]:
@@ -68,7 +84,7 @@ class Delivery:
             servers = [upstream for upstream in usable(servers) if upstream not in self._tried]
         if not servers:
             raise Refusal(502, "upstream_error", "No other upstream serves this model.")
-        self._has_spare = len(servers) > 1 and self._sent + 1 < MAX_SERVERS
+        self._has_spare = len(servers) > 1 and self._seen_by + 1 < MAX_SERVERS
         return servers
 
     def _claim(self) -> Upstream | None:
@@ -84,19 +100,22 @@ class Delivery:
         return upstream
 
     async def _queue(self) -> Upstream:
-        self._outbound.upstream, self._outbound.sent = None, False
-        routing = self._fleet.config.routing
-        return await self._fleet.slots.wait(
-            self._outbound.tenant, self._eligible, routing.queue_timeout, routing.queue_size
-        )
+        self.upstream, self.sent = None, False
+        routing, began = self._fleet.config.routing, time.monotonic()
+        try:
+            return await self._fleet.slots.wait(
+                self._outbound.tenant, self._eligible, routing.queue_timeout, routing.queue_size
+            )
+        finally:
+            self.queued_seconds += time.monotonic() - began
 
     async def _ask(self, upstream: Upstream) -> Reply | None:
         """Frees the slot, unless it returns the reply that holds it."""
-        self._outbound.upstream, self._outbound.sent = upstream, False
+        self.upstream, self.sent = upstream, False
         self._tried.append(upstream)
         free = partial(self._fleet.slots.free, upstream, self._outbound.tenant)
         try:
-            reply = await attempt(upstream, self._outbound, self._fleet.config, self._has_spare)
+            reply = await attempt(upstream, self._outbound, self._fleet.config, self._has_spare, self._mark_sent)
         except Failure as failure:
             self._note(upstream, failure)  # first, so that a dead server's slot is not handed on
             free()
@@ -105,7 +124,7 @@ class Delivery:
             free()
             raise
         if self._has_spare and reply.status in WORTH_ANOTHER_SERVER:
-            self._sent += 1
+            self._seen_by += 1
             self._errors.append(reply)
             free()
             return None
@@ -114,12 +133,15 @@ class Delivery:
         reply.hold(free)
         return reply
 
+    def _mark_sent(self) -> None:
+        self.sent = True
+
     def _note(self, upstream: Upstream, failure: Failure) -> None:
         if upstream.healthy and failure.fault is not Fault.UNREACHABLE:  # that one is logged as the server going down
             log.warning("upstream %s %s", upstream.name, failure.cause)
         upstream.health.request_failed(failure)
         self._unanswered = Failure(failure.fault, failure.cause)  # without the traceback, which holds the body
-        self._sent += failure.sent
+        self._seen_by += failure.sent
         if failure.fault in (Fault.SILENT, Fault.LOCAL):
             self._has_spare = False
             self._errors.clear()

@@ -1,15 +1,17 @@
-"""The fleet's model list: the union of its servers' lists, less what the caller may not use.
+"""The fleet's model list: the union of its servers' lists and the operator's aliases, less what the caller may not use.
 
-A lone server is asked each time, and its answer is returned byte for byte unless something must be left out.
+A lone server is asked each time, and its answer is returned byte for byte unless something must be added or left out.
 """
 
 import asyncio
 import json
 from collections.abc import Callable, Mapping, Sequence
 
+from proxy.catalog.catalog import Catalog
+from proxy.catalog.model_list import MAX_LIST_BYTES, Entry, entries_of, read_document, read_model_list
 from proxy.catalog.profiles import UNKNOWN
+from proxy.catalog.tags import spellings, untagged
 from proxy.refusal import Refusal
-from proxy.upstreams.catalog import MAX_LISTING, Entry, entries_of, other_spelling, read_catalog, read_document
 from proxy.upstreams.failure import Failure
 from proxy.upstreams.upstream import Answer, Upstream
 
@@ -18,6 +20,7 @@ Allowed = Callable[[str], bool]
 SECONDS = 10
 TAGS = "/api/tags"
 _LISTS = {"data": "id", "models": "name"}  # OpenAI's and Ollama's; llama.cpp sends both in one answer
+_NAME_KEYS = ("id", "name", "model")
 
 
 class ListingError(Refusal):
@@ -30,24 +33,29 @@ class ListingError(Refusal):
         self.content_type = answer.headers.get("Content-Type", "application/json")
 
 
-async def listing(upstreams: Sequence[Upstream], path: str, credentials: Mapping[str, str], allowed: Allowed) -> bytes:
+async def listing(
+    upstreams: Sequence[Upstream], catalog: Catalog, path: str, credentials: Mapping[str, str], allowed: Allowed
+) -> bytes:
     if len(upstreams) == 1:
-        return await _of_lone(upstreams[0], path, credentials, allowed)
+        return await _of_lone(upstreams[0], catalog, path, credentials, allowed)
     tags = path == TAGS
     asked = [upstream for upstream in upstreams if not tags or upstream.profile.may_speak("ollama")]
     results = await asyncio.gather(*(_of_member(upstream, path, credentials) for upstream in asked))
     union: dict[str, Entry] = {}
     for upstream, result in zip(asked, results, strict=True):
         entries = result if isinstance(result, dict) else {}
-        for name, entry in _offered(upstream, entries, allowed, complete=not tags).items():
+        for name, entry in _offered(upstream, entries, complete=not tags).items():
             union.setdefault(name, entry)
+    union = _shown(union, catalog, allowed)
     refusals = [result for result in results if isinstance(result, Refusal)]
     if not union and refusals and len(refusals) == len(results):
         raise refusals[-1]
     return _encode({"models": list(union.values())} if tags else {"object": "list", "data": list(union.values())})
 
 
-async def _of_lone(upstream: Upstream, path: str, credentials: Mapping[str, str], allowed: Allowed) -> bytes:
+async def _of_lone(
+    upstream: Upstream, catalog: Catalog, path: str, credentials: Mapping[str, str], allowed: Allowed
+) -> bytes:
     try:
         body, document = await _fetch(upstream, path, credentials)
     except ListingError as error:
@@ -58,15 +66,15 @@ async def _of_lone(upstream: Upstream, path: str, credentials: Mapping[str, str]
     for key, name_key in _LISTS.items():
         if key in document:
             entries = entries_of(document[key], name_key)
-            offered = _offered(upstream, entries, allowed, complete=key == "data")
+            offered = _shown(_offered(upstream, entries, complete=key == "data"), catalog, allowed)
             if offered.keys() != entries.keys():
                 document[key], changed = list(offered.values()), True
     return _encode(document) if changed else body
 
 
 async def _of_member(upstream: Upstream, path: str, credentials: Mapping[str, str]) -> dict[str, Entry] | Refusal:
-    if path != TAGS and upstream.catalog is not None:
-        return upstream.catalog.entries
+    if path != TAGS and upstream.model_list is not None:
+        return upstream.model_list.entries
     if not upstream.healthy:
         return Refusal(502, "upstream_unreachable", f"The upstream {upstream.name} {upstream.health.cause}.")
     try:
@@ -79,7 +87,7 @@ async def _of_member(upstream: Upstream, path: str, credentials: Mapping[str, st
 
 async def _fetch(upstream: Upstream, path: str, credentials: Mapping[str, str]) -> tuple[bytes, Entry]:
     try:
-        answer = await upstream.ask("GET", path, None, credentials, SECONDS, MAX_LISTING)
+        answer = await upstream.ask("GET", path, None, credentials, SECONDS, MAX_LIST_BYTES)
     except Failure as failure:
         raise failure.refusal(upstream.name) from None
     if answer.status >= 400:
@@ -88,24 +96,33 @@ async def _fetch(upstream: Upstream, path: str, credentials: Mapping[str, str]) 
     if answer.status != 200 or document is None:
         raise Refusal(502, "upstream_error", f"The upstream {upstream.name} did not answer with a list of models.")
     # A guarded list may differ for each key, so only the server's kind is learned from it.
-    if upstream.profile is UNKNOWN and (catalog := read_catalog(answer.body, answer.headers)):
-        upstream.recognise(catalog.kind)
+    if upstream.profile is UNKNOWN and (listed := read_model_list(answer.body, answer.headers)):
+        upstream.recognise(listed.profile.kind)
     return answer.body, document
 
 
-def _offered(upstream: Upstream, entries: dict[str, Entry], allowed: Allowed, complete: bool) -> dict[str, Entry]:
+def _offered(upstream: Upstream, entries: dict[str, Entry], complete: bool) -> dict[str, Entry]:
     """With `complete`, a configured model that the server does not list gets a plain entry."""
     configured = upstream.settings.models
-    if configured is not None:
-        entries = {name: entry for name, entry in entries.items() if _by_any_spelling(configured.__contains__, name)}
-        for name in configured if complete else ():
-            if name not in entries and other_spelling(name) not in entries:
-                entries[name] = {"id": name, "object": "model", "created": 0, "owned_by": "system"}
-    return {name: entry for name, entry in entries.items() if _by_any_spelling(allowed, name)}
+    if configured is None:
+        return entries
+    wanted = {spelling for name in configured for spelling in spellings(name)}
+    offered = {name: entry for name, entry in entries.items() if name in wanted}
+    for name in configured if complete else ():
+        if offered.keys().isdisjoint(spellings(name)):
+            offered[name] = {"id": name, "object": "model", "created": 0, "owned_by": "system"}
+    return offered
 
 
-def _by_any_spelling(test: Allowed, name: str) -> bool:
-    return test(name) or (name.endswith(":latest") and test(other_spelling(name)))
+def _shown(entries: dict[str, Entry], catalog: Catalog, allowed: Allowed) -> dict[str, Entry]:
+    """An operator's alias is listed as a copy of its model's entry."""
+    by_model = {catalog.model(name).name: entry for name, entry in entries.items()} if catalog.aliases else {}
+    aliases = {
+        alias: entry | {key: alias for key in _NAME_KEYS if key in entry}
+        for alias in catalog.aliases
+        if (entry := by_model.get(catalog.model(alias).name))
+    }
+    return {name: entry for name, entry in (entries | aliases).items() if allowed(name) or allowed(untagged(name))}
 
 
 def _encode(document: Entry) -> bytes:

@@ -6,8 +6,10 @@ A server that is down never fails start-up or a reload, and a reload never touch
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
+from proxy.catalog.catalog import Catalog
+from proxy.catalog.servers import ServerModels
 from proxy.config import Config
 from proxy.upstreams.balance import choose, usable
 from proxy.upstreams.delivery import Delivery
@@ -33,6 +35,9 @@ class Pool:
         self._watchers: dict[Upstream, asyncio.Task[None]] = {}
         self._probed: dict[Upstream, asyncio.Event] = {}  # those whose first probe is still out
         self._started = False
+        self._servers: list[ServerModels] = []
+        self._drained: Collection[str] = ()
+        self._unserved: list[str] = []
         self.reconfigure(config)
 
     async def start(self) -> None:
@@ -57,9 +62,24 @@ class Pool:
             if upstream := known.get((settings.name, settings.url)):
                 upstream.configure(settings, config, link)
             self.upstreams.append(upstream or Upstream(settings, config, link, self.slots.reconsider))
-        self._reroute()
+        self._catalogue()
         if self._started:
             self._watch_the_fleet()
+
+    def drain(self, names: Collection[str]) -> None:
+        """These servers take nothing new, as well as those that the config marks so."""
+        self._drained = names
+        self._reroute()
+
+    @property
+    def draining(self) -> set[str]:
+        return {each.name for each in self.upstreams if each.settings.draining or each.name in self._drained}
+
+    def refresh(self) -> None:
+        """Takes in what has been learned of the servers' kinds and models."""
+        if self._servers != [upstream.known_models for upstream in self.upstreams]:
+            self._catalogue()
+        self._warn_of_unserved()
 
     async def close(self) -> None:
         self._started = False
@@ -71,13 +91,14 @@ class Pool:
 
     def resolve(self, model: str) -> str | None:
         """The served name that a client's name means, or None if nobody lists it."""
-        return self.routes.resolve(model)
+        index = self.catalog.index
+        return index.listed_id(model) if model in index or not model else index.stand_in(model)
 
     def likely_meant(self, unlisted: str) -> str | None:
-        return self.routes.likely_meant(unlisted)
+        return self.catalog.index.likely_meant(unlisted)
 
     def context_window(self, model: str) -> int | None:
-        return self.routes.context_window(model)
+        return self.catalog.index.window(self.resolve(model) or model)
 
     def serving(self, model: str) -> Upstream:
         """The least loaded server for a model, healthy if any is. Raises Refusal if there is none."""
@@ -85,15 +106,37 @@ class Pool:
         return servers[0] if len(servers) == 1 else choose(usable(servers), None)
 
     async def listing(self, path: str, credentials: Mapping[str, str], allowed: Callable[[str], bool]) -> bytes:
-        return await listing(self.upstreams, path, credentials, allowed)
+        return await listing(self.upstreams, self.catalog, path, credentials, allowed)
+
+    def deliver(self, outbound: Outbound) -> Delivery:
+        """For a sender that must know where the request is while it waits, or after it was cancelled."""
+        return Delivery(outbound, self)
 
     async def send(self, outbound: Outbound) -> Reply:
         """Returns the first good reply, or else the last error that a server gave. Raises Refusal if none answered."""
-        return await Delivery(outbound, self).run()
+        delivery = self.deliver(outbound)
+        try:
+            return await delivery.run()
+        finally:
+            outbound.upstream = delivery.upstream
+            if delivery.sent:
+                outbound.mark_sent()
+
+    def _catalogue(self) -> None:
+        self._servers = [upstream.known_models for upstream in self.upstreams]
+        self.catalog = Catalog(self.config, self._servers)
+        self._reroute()
 
     def _reroute(self) -> None:
-        self.routes = Routes(self.upstreams)
+        self.routes = Routes(self.upstreams, self.catalog.index, self.draining)
         self.slots.reconsider()
+
+    def _warn_of_unserved(self) -> None:
+        unserved = self.catalog.unserved
+        for name in unserved if self._started else ():
+            if name not in self._unserved:
+                log.warning("no upstream lists %s, which is under `models`", name)
+        self._unserved = unserved
 
     def _watch_the_fleet(self) -> None:
         for gone in self._watchers.keys() - set(self.upstreams):
@@ -107,7 +150,7 @@ class Pool:
     async def _watch(self, upstream: Upstream) -> None:
         while True:
             try:
-                await probe(upstream, self.config.timeouts.connect * 2, self._reroute)
+                await probe(upstream, self.config.timeouts.connect * 2, self.refresh)
             except Exception:
                 log.exception("could not probe upstream %s", upstream.name)
             if first := self._probed.pop(upstream, None):

@@ -6,18 +6,17 @@ hold. What was learned is kept while the server is away, so its models give 502 
 
 from collections.abc import Callable
 
-from proxy.catalog.profiles import recognised
-from proxy.upstreams.catalog import MAX_LISTING, read_catalog
+from proxy.catalog.model_list import MAX_LIST_BYTES
 from proxy.upstreams.failure import Failure
-from proxy.upstreams.upstream import Answer, Upstream
+from proxy.upstreams.upstream import Upstream
 
 MODELS = "/v1/models"
 
 
-async def probe(upstream: Upstream, seconds: float, models_changed: Callable[[], None]) -> None:
+async def probe(upstream: Upstream, seconds: float, learned: Callable[[], None]) -> None:
     path = _path(upstream)
     try:
-        answer = await upstream.ask("GET", path, None, {}, seconds, MAX_LISTING)
+        answer = await upstream.ask("GET", path, None, {}, seconds, MAX_LIST_BYTES)
     except Failure as failure:
         upstream.health.probe_failed(failure)
         return
@@ -26,26 +25,11 @@ async def probe(upstream: Upstream, seconds: float, models_changed: Callable[[],
     elif answer.status == 401 and upstream.settings.api_key:
         upstream.health.fall("refused its api_key")
     else:
-        if path == MODELS and _learn(upstream, answer):
-            models_changed()
+        if path == MODELS:
+            upstream.learn(answer)
+            learned()
         upstream.health.probe_passed()
 
 
 def _path(upstream: Upstream) -> str:
     return (upstream.healthy and upstream.profile.health_path) or MODELS
-
-
-def _learn(upstream: Upstream, answer: Answer) -> bool:
-    """True if routing is affected."""
-    old = upstream.catalog
-    new = read_catalog(answer.body, answer.headers) if answer.status == 200 else None
-    upstream.recognise(new.kind if new else recognised({}, answer.headers).kind)
-    if new is None:
-        return False
-    upstream.catalog = new
-    return old is None or (old.kind, list(old.entries), old.aliases, old.windows) != (
-        new.kind,
-        list(new.entries),
-        new.aliases,
-        new.windows,
-    )

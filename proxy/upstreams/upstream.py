@@ -9,9 +9,10 @@ from typing import NamedTuple
 from yarl import URL
 
 from proxy import config
-from proxy.catalog.profiles import UNKNOWN, profile_of
+from proxy.catalog.model_list import ModelList, read_model_list
+from proxy.catalog.profiles import UNKNOWN, profile_of, recognised
+from proxy.catalog.servers import ServerModels
 from proxy.upstreams import link
-from proxy.upstreams.catalog import Catalog
 from proxy.upstreams.failure import Failure, silent
 from proxy.upstreams.health import Health
 from proxy.upstreams.injection import Injection, Level
@@ -31,7 +32,7 @@ class Upstream:
         self.url = settings.url
         self.seed = int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=8).digest())
         self.profile = UNKNOWN
-        self.catalog: Catalog | None = None
+        self.model_list: ModelList | None = None
         self.health = Health(self.name, changed)
         self.injection = Injection()
         self.in_flight = 0
@@ -71,7 +72,12 @@ class Upstream:
         """Those configured, or else those that the server last listed."""
         if self.settings.models is not None:
             return self.settings.models
-        return list(self.catalog.entries) if self.catalog else []
+        return list(self.model_list.entries) if self.model_list else []
+
+    @property
+    def known_models(self) -> ServerModels:
+        configured = None if self.settings.models is None else tuple(self.settings.models)
+        return ServerModels(self.name, self.profile, configured, self.model_list.models if self.model_list else None)
 
     @property
     def wanted_level(self) -> Level:
@@ -86,6 +92,12 @@ class Upstream:
         if (profile := profile_of(kind)) not in (UNKNOWN, self.profile):
             self.profile = profile
             self.injection.forget()
+
+    def learn(self, answer: Answer) -> None:
+        """From its answer to a request for its models. What it listed before is kept if this is no list."""
+        listed = read_model_list(answer.body, answer.headers) if answer.status == 200 else None
+        self.recognise((listed.profile if listed else recognised({}, answer.headers)).kind)
+        self.model_list = listed or self.model_list
 
     async def exchange(
         self, method: str, path: str, body: bytes | None, credentials: Mapping[str, str], timeout: float

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
 
-from proxy.catalog.profiles import Profile
+from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.evidence import Evidence
 from proxy.prompt import Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext
+from proxy.wire.adapters import read_adapters
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.hollow import Hollowed
@@ -23,6 +24,7 @@ class Call(ABC):
     native: ClassVar[str | None] = None  # the kind of server whose own API this is
 
     model: str
+    adapters: Mapping[str, Sequence[str | None]] | None = None  # by the field that picks them
     prompt: Prompt
     stream = False
     choices = 1  # sequences to be generated; 0 for an API that generates none
@@ -36,8 +38,14 @@ class Call(ABC):
         """Raises a Refusal for a request that is malformed or ambiguous."""
 
     @abstractmethod
-    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
+    def body(
+        self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN
+    ) -> Sequence[Piece]:
         """What goes upstream. `cap`, if given, is a bound on each choice that no server may ignore."""
+
+    @abstractmethod
+    def rename(self, model: str) -> None:
+        """Asks the upstream for this model, in place of the one that the client named."""
 
     @abstractmethod
     def forget_body(self) -> None:
@@ -79,6 +87,7 @@ class JsonCall(Call):
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
         self.model = fields.model()
+        self.adapters = read_adapters(fields)
         self.cap = fields.cap(*self.cap_keys)
 
     @classmethod
@@ -90,11 +99,16 @@ class JsonCall(Call):
                 return call
         return cls(Fields(body))
 
-    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
-        return self.fields.edited(self.cap_edits(cap))
+    def body(
+        self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN
+    ) -> Sequence[Piece]:
+        return self.fields.edited({} if cap is None else self.cap_edits(cap, profile))
 
-    def cap_edits(self, cap: int | None) -> Mapping[str, bytes]:
-        return {} if cap is None or not self.cap_keys else self.fields.lowered_caps(cap, *self.cap_keys)
+    def cap_edits(self, cap: int, profile: Profile) -> Mapping[str, bytes | None]:
+        return self.fields.lowered_caps(cap, *self.cap_keys) if self.cap_keys else {}
+
+    def rename(self, model: str) -> None:
+        self.fields.set("model", jsontext.dumps(model))
 
     def forget_body(self) -> None:
         del self.fields

@@ -5,7 +5,7 @@ Servers disagree on repeated keys, on keys in another letter case (Go matches th
 """
 
 import base64
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from proxy.prompt import Media
@@ -39,6 +39,15 @@ class Fields:
             raise bad_request(f"{subject} is ambiguous: it has a duplicate key.")
         self._miscased = miscased(self._members)
         self._keys = {*self._members, *self._miscased}  # most of the keys that we look for are absent
+        self._standing: dict[str, Piece | None] = {}
+
+    def mentions(self, keys: Iterable[str]) -> bool:
+        """Whether it has any of them, in any letter case."""
+        return not self._keys.isdisjoint(keys)
+
+    def set(self, key: str, value: Piece | None) -> None:
+        """Gives a member new JSON in every body made from now on, or removes it. Readers still see the client's."""
+        self._standing[key] = value
 
     def has(self, key: str) -> bool:
         """Even if it is null."""
@@ -122,6 +131,8 @@ class Fields:
 
     def edited(self, changes: Mapping[str, Piece | None]) -> list[Piece]:
         """The object with these members replaced by new JSON. Every other value keeps its bytes."""
+        if self._standing:
+            changes = {**self._standing, **changes}
         if not changes:
             return [self._body]
         text = jsontext.assemble(self._members, changes)

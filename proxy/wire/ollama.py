@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
+from proxy.catalog.profiles import Profile
 from proxy.evidence import Choice, Evidence, Finish, Fragment, Report, ToolCall
 from proxy.prompt import Media, Prompt
 from proxy.usage import Usage
@@ -72,9 +73,7 @@ class _Generation(JsonCall):
     @abstractmethod
     def _read_prompt(self, fields: Fields) -> Prompt | None: ...
 
-    def cap_edits(self, cap: int | None) -> Mapping[str, bytes]:
-        if cap is None:
-            return {}
+    def cap_edits(self, cap: int, profile: Profile) -> Mapping[str, bytes | None]:
         options = self.fields.section("options")
         return {"options": b"".join(options.edited(options.lowered_caps(cap, "num_predict")))}
 

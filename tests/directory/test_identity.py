@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from proxy.config import parse
 from proxy.directory import Directory
 from proxy.refusal import Refusal
+from tests.catalog.fleets import catalog_of, vllm
 
 GATEWAY = {"name": "X-Tenant", "trusted": ["10.0.0.0/8", "::1"]}
 FREE = {"plans": {"free": {"limits": {"requests_per_minute": 3}}}, "default_plan": "free"}
@@ -132,7 +133,7 @@ def test_a_key_works_until_its_last_day_ends_in_the_configured_zone():
 def test_an_admin_key_reads_but_may_use_no_model(listed):
     tenants = tenants_of(admin_keys=["sk-root"], **listed)
     assert holder(tenants, "sk-root").admin
-    assert not holder(tenants, "sk-root").may_use("smol")
+    assert not holder(tenants, "sk-root").may_use(catalog_of([vllm("smol")]).resolve("smol"))
     assert not holder(tenants, "sk-a").admin
 
 

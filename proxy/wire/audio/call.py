@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Self
 
+from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.evidence import Choice, Evidence, Finish
 from proxy.prompt import Media
 from proxy.refusal import bad_request
@@ -26,6 +27,7 @@ _SUBTITLE_MARKUP = re.compile(rb"\AWEBVTT.*\n|^(?:\d+\r?\n)?[\d:.,]+ --> .*\n", 
 class Transcription(Call):
     def __init__(self, form: Form) -> None:
         self._form = form
+        self._renamed: dict[str, bytes] = {}
         self.model = form.text("model") or ""
         if len(self.model) > MAX_MODEL_NAME:
             raise bad_request(f"'model' is longer than {MAX_MODEL_NAME} characters.", "model")
@@ -47,8 +49,14 @@ class Transcription(Call):
     def inspect(cls, body: bytes, content_type: str) -> Self:
         return cls(Form(body, content_type))
 
-    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
-        return self._form.edited({} if cap is None or 0 < self._own_cap <= cap else {_CAP: b"%d" % cap})
+    def body(
+        self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN
+    ) -> Sequence[Piece]:
+        capped = {} if cap is None or 0 < self._own_cap <= cap else {_CAP: b"%d" % cap}
+        return self._form.edited(self._renamed | capped)
+
+    def rename(self, model: str) -> None:
+        self._renamed = {"model": model.encode()}
 
     def forget_body(self) -> None:
         del self._form

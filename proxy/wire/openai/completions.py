@@ -1,5 +1,7 @@
 """POST /v1/completions."""
 
+from collections.abc import Sequence
+
 from proxy.catalog.profiles import Profile
 from proxy.wire import prompts
 from proxy.wire.fields import Fields
@@ -20,6 +22,9 @@ class Completions(Generation):
         if not any(self.fields.has(key) for key in self.cap_keys):
             return profile.default_completion_cap
         return super().binding_cap(profile)
+
+    def _honoured_caps(self, profile: Profile) -> Sequence[str]:
+        return [key for key in profile.cap_keys if key != "max_completion_tokens"]  # which is chat's alone
 
     def _echoed(self, prompt_number: int) -> str | int:
         return self._prompts[prompt_number] if 0 <= prompt_number < len(self._prompts) else ""

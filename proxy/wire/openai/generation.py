@@ -1,10 +1,10 @@
 """What chat completions and completions share: choices, output caps, stream options and usage."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from proxy.catalog.profiles import Profile
+from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.evidence import Choice, Evidence, read_id
 from proxy.refusal import bad_request
 from proxy.usage import Usage
@@ -47,8 +47,10 @@ class Generation(JsonCall):
     def _echoed(self, prompt_number: int) -> str | int:
         """What `echo` repeats before the output."""
 
-    def body(self, cap: int | None, inject_usage: bool, continuous_usage: bool) -> Sequence[Piece]:
-        changes = dict(self.cap_edits(cap))
+    def body(
+        self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN
+    ) -> Sequence[Piece]:
+        changes = {} if cap is None else dict(self.cap_edits(cap, profile))
         if self.stream and inject_usage:
             wanted = {"include_usage": b"true"} | ({"continuous_usage_stats": b"true"} if continuous_usage else {})
             own = jsontext.members(bytes(self.fields.raw("stream_options") or b"{}"))
@@ -56,8 +58,20 @@ class Generation(JsonCall):
                 changes["stream_options"] = jsontext.assemble(own, wanted)
         return self.fields.edited(changes)
 
+    def cap_edits(self, cap: int, profile: Profile) -> Mapping[str, bytes | None]:
+        """The client's own key is lowered if this server is known to honour it. Otherwise one that all do is added."""
+        own = None if profile is UNKNOWN else next(filter(self.fields.raw, self._honoured_caps(profile)), None)
+        key = own or self.cap_keys[0]
+        lowered = self.fields.lowered_caps(cap, key, *self.cap_keys)
+        if profile.one_cap_key:
+            return dict.fromkeys(filter(self.fields.has, self.cap_keys)) | {key: lowered[key]}
+        return lowered
+
     def binding_cap(self, profile: Profile) -> int | None:
-        return self.cap if self.cap and any(map(self.fields.raw, profile.cap_keys)) else None
+        return self.cap if self.cap and any(map(self.fields.raw, self._honoured_caps(profile))) else None
+
+    def _honoured_caps(self, profile: Profile) -> Sequence[str]:
+        return profile.cap_keys
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         view = self._view

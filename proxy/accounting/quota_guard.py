@@ -11,7 +11,7 @@ from proxy.usage import Source
 from proxy.wire.stream import UNSEEN, Stream
 
 
-class Gate:
+class QuotaGuard:
     def __init__(self, stream: Stream, hold: Hold, choices: int, cap: int | None, recounts: Recounts) -> None:
         self._stream = stream
         self._hold = hold

@@ -1,0 +1,74 @@
+"""What one caller has of one model: whether it may use it, the name that it goes by, and its limit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import Struct
+
+from proxy.caller import Caller
+from proxy.catalog.catalog import Catalog
+from proxy.catalog.resolved import Resolution, ResolvedModel
+from proxy.config import Limits
+
+MAX_REMEMBERED = 8192  # pairs of a caller and a model
+
+
+class Entitlement(Struct, frozen=True):
+    caller: Caller  # with its limit for this model under `name`, where the limiter looks for it
+    name: str  # in records, limits and metrics
+    model: ResolvedModel
+
+
+class Entitlements:
+    """Callers and resolutions are replaced when they change, so what is worked out for a pair stays true."""
+
+    def __init__(self) -> None:
+        # An entry keeps its pair alive, so their ids are not reused.
+        self._known: dict[tuple[int, int], tuple[Entitlement, Caller, Resolution]] = {}
+
+    def of(self, caller: Caller, resolution: Resolution) -> Entitlement:
+        """Raises Refusal if the caller may not use what might answer."""
+        if known := self._known.get(pair := (id(caller), id(resolution))):
+            return known[0]
+        caller.require(resolution)
+        entitlement = _entitlement(caller, resolution.model)
+        if len(self._known) >= MAX_REMEMBERED:
+            self._known.clear()
+        self._known[pair] = entitlement, caller, resolution
+        return entitlement
+
+
+def with_recorded_names(caller: Caller, catalog: Catalog) -> Caller:
+    """The caller with each of its model limits under the name that it is counted by."""
+    limits: dict[str, Limits] = {}
+    for written, own in caller.model_limits.items():
+        model = catalog.model(written)
+        name, applying = _limit(caller, model) if written in model.names else (written, None)
+        limits[name] = applying or own
+    return replace(caller, model_limits=limits)
+
+
+def _entitlement(caller: Caller, model: ResolvedModel) -> Entitlement:
+    name, limits = _limit(caller, model)
+    if limits is not caller.model_limits.get(name):
+        caller = replace(caller, model_limits={name: limits} if limits else {})
+    return Entitlement(caller, name, model)
+
+
+def _limit(caller: Caller, model: ResolvedModel) -> tuple[str, Limits | None]:
+    for level in model.lineage():
+        if written := sorted(level.names.intersection(caller.model_limits)):
+            limits = _tightest([caller.model_limits[name] for name in written])
+            # A name that a client may have made up gets no counter of its own.
+            inherited = level is not model and model.known
+            return model.name if inherited else level.entry or written[0], limits
+    return model.name, None
+
+
+def _tightest(limits: Sequence[Limits]) -> Limits:
+    if len(limits) == 1:
+        return limits[0]
+    values = {
+        key: [value for each in limits if (value := getattr(each, key)) is not None] for key in Limits.model_fields
+    }
+    return Limits.model_construct(**{key: min(found) for key, found in values.items() if found})
