@@ -228,3 +228,37 @@ tests:
           - exp_labels: {job: tallygate, instance: a, severity: warning}
             exp_annotations:
               summary: "a rejected its config file and runs on the previous one. It would not survive a restart."
+
+  - name: credit that runs low
+    interval: 1m
+    input_series:
+      - series: 'tallygate_credit_balance{job="tallygate", instance="a", tenant="acme"}'
+        values: 20 4.5x10
+      - series: 'tallygate_credit_low{job="tallygate", instance="a", tenant="acme"}'
+        values: 0 1x10
+      - series: 'tallygate_credit_balance{job="tallygate", instance="a", tenant="globex"}'
+        values: 3x11
+      - series: 'tallygate_credit_low{job="tallygate", instance="a", tenant="globex"}'
+        values: 0x11
+    alert_rule_test:
+      - {alertname: TallygateCreditLow, eval_time: 3m, exp_alerts: []}
+      - alertname: TallygateCreditLow
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: tallygate, tenant: acme, severity: info}
+            exp_annotations:
+              summary: "acme has 4.5 of credit left."
+
+  - name: a receiver that stays down
+    interval: 1m
+    input_series:
+      - series: 'tallygate_webhook_oldest_pending_seconds{job="tallygate", instance="a", webhook="billing"}'
+        values: 0+60x20
+    alert_rule_test:
+      - {alertname: TallygateWebhookFailing, eval_time: 10m, exp_alerts: []}
+      - alertname: TallygateWebhookFailing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {job: tallygate, webhook: billing, severity: warning}
+            exp_annotations:
+              summary: "The webhook billing does not take its events. GET /v1/tallygate/webhooks says why."

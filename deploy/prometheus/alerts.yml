@@ -36,6 +36,19 @@ groups:
         annotations:
           summary: "{{ $labels.tenant }} has {{ $value | humanizePercentage }} of {{ $labels.limit }} left ({{ $labels.scope }})."
 
+      - alert: TallygateCreditLow
+        expr: min by (job, tenant) (tallygate_credit_balance and tallygate_credit_low == 1)
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.tenant }} has {{ $value }} of credit left."
+
+      - alert: TallygateWebhookFailing
+        expr: max by (job, webhook) (tallygate_webhook_oldest_pending_seconds) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "The webhook {{ $labels.webhook }} does not take its events. GET /v1/tallygate/webhooks says why."
+
       - alert: TallygateRedisAway
         expr: tallygate_redis_up == 0
         for: 1m

@@ -55,6 +55,12 @@ OBSERVED = _counter("observed_refusals", "tenant limit", "Requests that only obs
 LIMIT_SIZE = _gauge("limit_size", "tenant scope limit", "A limit as configured, in its own unit.", None)
 LIMIT_REMAINING = _gauge("limit_remaining", "tenant scope limit", "What was left of a limit when last used.", None)
 
+CREDIT_BALANCE = _gauge("credit_balance", "tenant", "A prepaid tenant's balance, in the configured currency.", None)
+CREDIT_LOW = _gauge("credit_low", "tenant", "1 if the balance is at or below the tenant's low_balance, or 0.", None)
+WEBHOOK_ATTEMPTS = _counter("webhook_attempts", "webhook outcome", "Attempts to deliver an event.")
+WEBHOOK_PENDING = _gauge("webhook_pending", "webhook", "Events that the receiver has yet to take.", None)
+WEBHOOK_OLDEST = _gauge("webhook_oldest_pending_seconds", "webhook", "The age of the oldest of those.", None)
+
 COUNTS = _counter("counts", "upstream model type source", "Billed counts, two a request, by where they came from.")
 CORRECTIONS = _counter("corrections", "upstream model reason", "Requests whose reported usage was replaced.")
 ODD = _counter("odd_counts", "upstream model", "Requests billed as reported although the count looked odd.")

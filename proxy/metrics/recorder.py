@@ -8,6 +8,7 @@ from pathlib import Path
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.metrics import catalog
+from proxy.metrics.billing import BillingMetrics
 from proxy.metrics.headroom import HeadroomGauges
 from proxy.metrics.instruments import Counter, Histogram
 from proxy.metrics.labels import MAX_UNLISTED_MODELS, MAX_UNLISTED_TENANTS, OTHER, Names
@@ -34,6 +35,7 @@ class Metrics:
         self._scraper = Scraper(lambda: [table.cells], clock)
         self._vitals = Vitals(table)
         self._headroom = HeadroomGauges(table, config, clock)
+        self.billing = BillingMetrics(table, self._tenants, clock)
         self._tokens = Counter(table, catalog.TOKENS)
         self._cached_tokens = Counter(table, catalog.CACHED_TOKENS)
         self._reasoning_tokens = Counter(table, catalog.REASONING_TOKENS)

@@ -33,3 +33,19 @@ CREATE TABLE directory_key_uses (
     key_id text PRIMARY KEY,
     time_ms bigint NOT NULL
 );
+
+CREATE TABLE webhook_deliveries (
+    webhook text NOT NULL,
+    event_id text NOT NULL,
+    type text NOT NULL,
+    tenant text NOT NULL,
+    body text NOT NULL,  -- JSON, sent as it stands
+    created_ms bigint NOT NULL,
+    status text NOT NULL,
+    attempts bigint NOT NULL,
+    due_ms bigint NOT NULL,
+    last_error text,
+    PRIMARY KEY (webhook, event_id)
+);
+CREATE INDEX webhook_deliveries_pending ON webhook_deliveries (webhook, due_ms) WHERE status = 'pending';
+CREATE INDEX webhook_deliveries_by_time ON webhook_deliveries (webhook, created_ms, event_id);

@@ -32,3 +32,19 @@ CREATE TABLE directory_key_uses (
     key_id TEXT PRIMARY KEY,
     time_ms INTEGER NOT NULL
 );
+
+CREATE TABLE webhook_deliveries (
+    webhook TEXT NOT NULL,
+    event_id TEXT NOT NULL,
+    type TEXT NOT NULL,
+    tenant TEXT NOT NULL,
+    body TEXT NOT NULL,  -- JSON, sent as it stands
+    created_ms INTEGER NOT NULL,
+    status TEXT NOT NULL,
+    attempts INTEGER NOT NULL,
+    due_ms INTEGER NOT NULL,
+    last_error TEXT,
+    PRIMARY KEY (webhook, event_id)
+);
+CREATE INDEX webhook_deliveries_pending ON webhook_deliveries (webhook, due_ms) WHERE status = 'pending';
+CREATE INDEX webhook_deliveries_by_time ON webhook_deliveries (webhook, created_ms, event_id);
