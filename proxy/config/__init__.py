@@ -7,6 +7,7 @@ from proxy.config.problems import ConfigError
 from proxy.config.schema import (
     AdminKey,
     Config,
+    EventType,
     Key,
     KeyTerms,
     Ledger,
@@ -22,6 +23,7 @@ from proxy.config.schema import (
     TenantTerms,
     Tls,
     Upstream,
+    Webhook,
 )
 from proxy.config.sections import SectionError, as_written, json_schema, read_section
 from proxy.config.values import LONGEST_NAME, is_name
@@ -32,6 +34,7 @@ __all__ = [
     "AdminKey",
     "Config",
     "ConfigError",
+    "EventType",
     "Key",
     "KeyTerms",
     "Ledger",
@@ -48,6 +51,7 @@ __all__ = [
     "TenantTerms",
     "Tls",
     "Upstream",
+    "Webhook",
     "address",
     "as_written",
     "for_upstream",

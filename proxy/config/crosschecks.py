@@ -12,7 +12,7 @@ _MOST_NAMED = 5
 
 
 def contradictions(config: Config) -> Iterator[Problem]:
-    for check in (_process, _upstreams, _redis, _files, _aliases, _plans, _keys):
+    for check in (_process, _upstreams, _names, _redis, _files, _aliases, _plans, _keys):
         yield from check(config)
 
 
@@ -29,10 +29,14 @@ def _process(config: Config) -> Iterator[Problem]:
 def _upstreams(config: Config) -> Iterator[Problem]:
     if not config.upstreams:
         yield Problem(("upstreams",), "is empty; list at least one server, with a name and a url")
-    first: dict[str, int] = {}
-    for index, upstream in enumerate(config.upstreams):
-        if first.setdefault(upstream.name, index) != index:
-            yield Problem(("upstreams", index, "name"), f"is also upstreams[{first[upstream.name]}]'s; rename one")
+
+
+def _names(config: Config) -> Iterator[Problem]:
+    for key in ("upstreams", "webhooks"):
+        first: dict[str, int] = {}
+        for index, each in enumerate(getattr(config, key)):
+            if first.setdefault(each.name, index) != index:
+                yield Problem((key, index, "name"), f"is also {key}[{first[each.name]}]'s; rename one")
 
 
 def _redis(config: Config) -> Iterator[Problem]:

@@ -59,6 +59,10 @@ def _upstream_url(value: object) -> str:
     return f"{parts.scheme}://{parts.netloc}{_API_SUFFIX.sub('', parts.path, count=1)}"
 
 
+def _webhook_url(value: object) -> str:
+    return _split(text(value), ("https", "http"), "https://billing.example.com/tallygate").geturl()
+
+
 def _redis_url(value: object) -> str:
     url = re.sub(r"^valkey(?=s?://)", "redis", text(value))
     if url.startswith("unix://"):
@@ -127,6 +131,7 @@ def _tokenizer(value: object, info: ValidationInfo) -> str:
 
 HostAndPort = Annotated[Address, PlainValidator(address)]
 UpstreamUrl = Annotated[str, PlainValidator(_upstream_url)]
+WebhookUrl = Annotated[str, PlainValidator(_webhook_url)]
 RedisUrl = Annotated[str, PlainValidator(_redis_url)]
 PostgresUrl = Annotated[str, PlainValidator(_postgres_url)]
 Origin = Annotated[str, PlainValidator(_origin)]

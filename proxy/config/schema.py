@@ -7,7 +7,7 @@ from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -24,6 +24,7 @@ from proxy.config.locations import (
     Route,
     TokenizerName,
     UpstreamUrl,
+    WebhookUrl,
 )
 from proxy.config.values import (
     ANY_CASE,
@@ -51,6 +52,7 @@ from proxy.config.values import (
     Text,
     TimeZone,
     TokenPrice,
+    WebhookSecret,
     Workers,
     at_most,
 )
@@ -247,6 +249,18 @@ class Ledger(Section):
     audit_sample: Fraction = 0.01
 
 
+EventType = Literal["quota.threshold", "credit.low", "credit.exhausted", "statement.closed"]
+
+
+class Webhook(Section):
+    name: Name
+    url: WebhookUrl = Field(repr=False)
+    secret: WebhookSecret = Field(repr=False)
+    old_secret: WebhookSecret | None = Field(default=None, repr=False)  # signs too, while the receiver changes over
+    events: Annotated[list[Annotated[EventType, ANY_CASE]], AS_LIST] = list(get_args(EventType))
+    quota_thresholds: Annotated[list[Fraction], AS_LIST, at_most(20)] = [0.8, 1.0]
+
+
 class Tls(Section):
     cert_file: Location
     key_file: Location
@@ -276,6 +290,7 @@ class Config(Section):
     tenants: dict[Name, Tenant] | None = None
     tenant_header: TenantHeader | None = None
     admin_keys: Annotated[list[AdminKey], AS_LIST] = []
+    webhooks: Annotated[list[Webhook], AS_LIST, at_most(20)] = []
     observe_only: Flag = False
     time_zone: TimeZone = "UTC"
     currency: Currency = "usd"

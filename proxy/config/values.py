@@ -4,8 +4,10 @@ A file gives every scalar as text, so nothing here has passed through a float. A
 a message quotes one only if it is plainly a number.
 """
 
+import base64
 import re
 from collections.abc import Callable, Mapping, Sized
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from typing import Annotated, Any
@@ -190,6 +192,14 @@ def _credential(value: object) -> str:
     return credential
 
 
+def _webhook_secret(value: object) -> bytes:
+    with suppress(ValueError):
+        encoded = text(value).removeprefix("whsec_").rstrip("=")
+        if 24 <= len(secret := base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)) <= 64:
+            return secret
+    raise ValueError("must be whsec_ and 24 to 64 bytes in base64, as from `echo whsec_$(openssl rand -base64 32)`")
+
+
 def _tenant_key(value: object) -> str:
     key = text(value)
     if not key.lower().startswith("sha256:"):
@@ -268,6 +278,7 @@ SignedMoney = Annotated[Decimal, PlainValidator(_plain_money(12, least=-(10**12)
 TokenPrice = Annotated[Decimal, PlainValidator(token_price)]
 AudioPrice = Annotated[Decimal, PlainValidator(_plain_money(9))]
 Credential = Annotated[str, PlainValidator(_credential)]
+WebhookSecret = Annotated[bytes, PlainValidator(_webhook_secret)]
 TenantKey = Annotated[str, PlainValidator(_tenant_key)]
 Start = Annotated[datetime, PlainValidator(lambda value: _moment(value, days_on=0))]
 Expiry = Annotated[datetime, PlainValidator(lambda value: _moment(value, days_on=1))]

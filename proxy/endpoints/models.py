@@ -1,8 +1,11 @@
 """The fleet's models, less those that the caller may not use."""
 
+import time
+
 from aiohttp import web
 
 from proxy.caller import Caller
+from proxy.catalog.prices import price_schedule
 from proxy.catalog.tags import spellings
 from proxy.refusal import Refusal
 from proxy.relay.headers import credentials
@@ -33,7 +36,12 @@ async def model(request: web.BaseRequest, caller: Caller, services: Services) ->
 
 async def _listing(path: str, request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
     def allowed(name: str) -> bool:
-        return caller.may_use(services.pool.catalog.resolve(name))
+        resolution = services.pool.catalog.resolve(name)
+        if caller.prepaid and not caller.observe_only:
+            prices = price_schedule(resolution.model, caller.own_prices, services.config)
+            if prices.at(time.time_ns() // 1_000_000) is None:
+                return False
+        return caller.may_use(resolution)
 
     try:
         body = await services.pool.listing(path, credentials(request, caller, services), allowed)

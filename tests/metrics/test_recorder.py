@@ -164,6 +164,9 @@ async def test_every_metric_can_be_recorded_and_passes_promtool(metrics):
     metrics.drift(AUDIT, "smol")
     metrics.odd("gpu", "smol")
     metrics.added_delay(0.0002)
+    metrics.billing.balance("acme", 4.5, low=True, lifetime=30)
+    metrics.billing.webhook_attempt("billing", "failed")
+    metrics.billing.webhook_backlog("billing", 2, 1.5)
 
     scrape = await page(metrics)
     await metrics.close()
