@@ -34,11 +34,17 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     # Counts.
     running_counts: bool = False  # it takes `continuous_usage_stats`
-    tokenize_routes: tuple[str, ...] = (
-        "vllm",
-        "llama.cpp",
-        "tgi",
-    )  # the forms to try, in order
+    tokenize_routes: tuple[str, ...] = ("vllm", "llama.cpp", "tgi")  # the forms to try, in order
+    counts_own_prompts: bool = False  # those routes build a prompt as a request does, so they are asked first
+    shows_vocabulary: bool = False  # at /api/show
+
+    # What it hands to the chat template.
+    thinks_by_default: bool = False  # `enable_thinking` is true unless the request says otherwise
+    continues_assistant: bool = False  # a last message of the assistant's is continued, not answered
+    plain_tools: bool = False  # a tool has a name, a description and parameters, and nothing else
+    places_reasoning: bool = False  # past reasoning goes in whichever field or part the template reads
+    dates_prompts: bool = False  # it sets `date_string` and `datetime`
+    templates_completions: bool = False  # the prompt of /v1/completions is a user's message
 
     # Connections.
     closes_after_stream: bool = False  # while advertising keep-alive
@@ -57,6 +63,7 @@ PROFILES = (
         default_completion_cap=16,
         running_counts=True,
         tokenize_routes=("vllm",),
+        counts_own_prompts=True,
     ),
     Profile(
         kind="sglang",
@@ -77,6 +84,12 @@ PROFILES = (
         native_api="llama.cpp",
         cap_keys=(*_OPENAI_CAPS, "n_predict"),
         tokenize_routes=("llama.cpp",),
+        counts_own_prompts=True,
+        thinks_by_default=True,
+        continues_assistant=True,
+        plain_tools=True,
+        places_reasoning=True,
+        dates_prompts=True,
         closes_after_stream=True,
     ),
     Profile(
@@ -87,6 +100,11 @@ PROFILES = (
         native_api="ollama",
         cap_keys=("max_tokens",),
         tokenize_routes=(),
+        shows_vocabulary=True,
+        thinks_by_default=True,
+        continues_assistant=True,
+        plain_tools=True,
+        templates_completions=True,
     ),
     Profile(
         kind="llama-cpp-python",
