@@ -23,6 +23,8 @@ class Caller:
     admin: bool = False
     owner: bool = False  # an admin who may also change things
     manages_keys: bool = False
+    user_limits: Limits | None = None  # for each end user
+    user: str = ""  # the end user that a sign-in token vouches for, who sees nothing of the others
     prepaid: bool = False
     low_balance: int | None = None  # in picos
     own_prices: tuple[Plan, ...] = ()  # its plan and then itself, where they set any price

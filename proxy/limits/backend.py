@@ -7,7 +7,7 @@ from typing import Protocol
 from proxy.limits.memory import MemoryStore
 from proxy.limits.model import Charge, Claim, Decision, Subtotal
 from proxy.limits.periods import Period
-from proxy.limits.tenant_state import Reservation, TenantState
+from proxy.limits.states import OwnerState, Reservation
 from proxy.usage import UNLIMITED
 
 
@@ -24,9 +24,9 @@ class Backend(Protocol):
     def settle(self, reservation: Reservation, charge: Charge | None) -> None:
         """There is no charge when no store can have granted anything."""
 
-    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None: ...
+    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal], user: str) -> None: ...
 
-    def forget(self, state: TenantState) -> None: ...
+    def forget(self, state: OwnerState) -> None: ...
 
 
 class MemoryBackend:
@@ -46,8 +46,8 @@ class MemoryBackend:
         if charge:
             self._store.settle(reservation.terms, reservation.request, charge)
 
-    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None:
-        self._store.restore(tenant, period, subtotals)
+    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal], user: str) -> None:
+        self._store.restore(tenant, period, subtotals, user)
 
-    def forget(self, state: TenantState) -> None:
-        self._store.forget(state.tenant)
+    def forget(self, state: OwnerState) -> None:
+        self._store.forget(state.tenant, state.user)

@@ -1,6 +1,8 @@
 """From what a request says of itself to what it claims, and from what it was granted to the cap it must carry."""
 
 from collections.abc import Awaitable, Callable
+from typing import Self
+from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,13 +13,23 @@ from proxy.limits.rules import STREAM_SLICE, rooms
 from proxy.limits.terms import Terms
 from proxy.usage import Tariff, Usage
 
-RATE_SLICE = 128  # output tokens that a request takes from a rate ahead of generating them
+RATE_SLICE = 128  # output tokens that a request takes from a rate ahead of generating them, at least
 ASSUMED_CONTEXT = 32_768
 MAX_TOKENS = 10**10  # of one request, in a hold or a rate: it keeps the scripts' doubles exact
 
 
 class Estimated(int):
-    """A number of tokens that was found without the model's tokenizer, so the server's may be far higher."""
+    """A number of tokens that was found without the model's tokenizer, so the server's may be far higher.
+
+    `guessed` is the part of it that may as well not be there, such as for images of a cost that is not yet known.
+    """
+
+    guessed: int
+
+    def __new__(cls, tokens: int = 0, guessed: int = 0) -> Self:
+        estimated = super().__new__(cls, tokens)
+        estimated.guessed = guessed
+        return estimated
 
 
 class Ask(Struct, kw_only=True, gc=False):
@@ -34,16 +46,29 @@ class Ask(Struct, kw_only=True, gc=False):
     cap: int | None  # the client's, for each choice
     context_window: int | None = None
     audio_ms: int = 0
+    user: str = ""
+    # As `count_prompt`, but it may stop, with the count so far, once that is above the number that it is given.
+    count_prompt_until: Callable[[int], Awaitable[int]] | None = None
+    announced_bytes: int | None = None  # what `Limiter.refuse_early` was given, if it was asked
+
+
+def least_claim(requester: int, user: str) -> Claim:
+    """What every request needs, whatever its body holds. Its model may be a free one."""
+    return Claim(Step.CHECK, RateUse(requests=1), least=1, most=1, requester=requester, user=user)
 
 
 def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim:
     """`counted` is the prompt's real length, once it is known."""
     likely, at_most = ask.prompt_likely if counted is None else int(counted), ask.prompt_at_most
+    if terms.prompt_rate:  # an estimate that is above it waits for all of it, and the server's count corrects that
+        likely = min(likely, terms.prompt_rate.limit)
     cap = _client_cap(ask)
     whole = min(_longest_answer(ask, cap) * ask.choices, MAX_TOKENS)
     rate_use = RateUse(1, min(likely, MAX_TOKENS), min(whole, rate_slice(terms)))
+    longest = whole if terms.output_rate else 0
+    sender, user = _requester_of(ask) if terms.rates else 0, ask.user if terms.user_meters else ""
     if not terms.quotas:
-        return Claim(Step.ADMIT, rate_use)
+        return Claim(Step.ADMIT, rate_use, longest_answer=longest, requester=sender, user=user)
     least = min(ask.choices, whole)
     if ask.stream:
         # A stream is measured by its bytes until a quota is tight, so a short one needs more than its cap.
@@ -51,14 +76,30 @@ def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim
     else:
         mode, most = ResponseMode.UNCAPPED if cap is None else ResponseMode.CAPPED, whole
     price = 0 if ask.audio_ms and ask.tariff.audio_ms is not None else ask.tariff.output
-    claim = Claim(Step.ADMIT, rate_use, mode, exact, at_most, prompt_cost(ask, at_most), price, least, most)
+    claim = Claim(
+        Step.ADMIT,
+        rate_use,
+        mode,
+        exact,
+        at_most,
+        prompt_cost(ask, at_most),
+        price,
+        least,
+        most,
+        0,
+        0,
+        longest,
+        sender,
+        user,
+    )
     return claim if counted is None else with_prompt(claim, ask, counted)
 
 
 def with_prompt(claim: Claim, ask: Ask, counted: int) -> Claim:
     """A count replaces the prompt's upper bound. An estimate only says how much of the bound is in doubt."""
-    likely = int(counted)
-    held = max(likely, ask.prompt_at_most) if isinstance(counted, Estimated) else likely
+    likely = held = int(counted)
+    if isinstance(counted, Estimated):
+        likely, held = likely - counted.guessed, max(likely, ask.prompt_at_most)
     cost = prompt_cost(ask, held)
     doubt_cost = cost - prompt_cost(ask, likely)
     return replace(claim, prompt_tokens=held, prompt_cost=cost, doubt_tokens=held - likely, doubt_cost=doubt_cost)
@@ -74,12 +115,16 @@ def rate_slice(terms: Terms) -> int:
     return max(1, min(RATE_SLICE, terms.output_rate.limit // 16)) if terms.output_rate else 0
 
 
-def cap_for(ask: Ask, claim: Claim, decision: Decision) -> int | None:
+def cap_for(ask: Ask, claim: Claim, decision: Decision, counted: int | None) -> int | None:
     """The cap to write into the request, for each choice; None to leave it alone."""
     if not claim.most or not (ask.stream or claim.exact):
         return None
     cap = _client_cap(ask)
-    bounds = [bound for bound in (cap, _context_left(ask, claim)) if bound is not None]
+    bounds = [
+        bound
+        for bound in (cap, _context_left(ask, claim.prompt_tokens if counted is None else counted))
+        if bound is not None
+    ]
     if ask.stream:
         if not bounds:
             return None
@@ -87,6 +132,20 @@ def cap_for(ask: Ask, claim: Claim, decision: Decision) -> int | None:
         return max(1, affordable) if affordable < min(bounds) else None
     granted = max(1, decision.output // ask.choices)
     return granted if granted == cap else min([granted, *bounds])
+
+
+def _requester_of(ask: Ask) -> int:
+    caller = ask.caller
+    if caller.observe_only:  # it is never told to return
+        return 0
+    if ask.announced_bytes is not None:  # it may have a turn from before its body was read
+        return requester(caller.key_id, caller.user, ask.announced_bytes)
+    return requester(caller.key_id, ask.user, ask.prompt_at_most)
+
+
+def requester(key_id: str, user: str, size: int) -> int:
+    """A retry has no id of its own: it is known by its key, its user and its exact size."""
+    return 1 + crc32(f"{key_id} {user} {size}".encode(errors="replace"))
 
 
 def _client_cap(ask: Ask) -> int | None:
@@ -100,10 +159,9 @@ def _longest_answer(ask: Ask, cap: int | None) -> int:
     return min(cap, ask.context_window or cap)
 
 
-def _context_left(ask: Ask, claim: Claim) -> int | None:
+def _context_left(ask: Ask, prompt: int) -> int | None:
     """vLLM refuses a cap that does not fit beside the prompt, whose count here may be a little low."""
     if ask.context_window is None:
         return None
-    prompt = claim.prompt_tokens - claim.doubt_tokens
     left = ask.context_window - prompt
     return max(left - prompt // 16 - 16, left // 2) if left > 1 else None

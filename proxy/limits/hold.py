@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from proxy.limits.backend import Backend
 from proxy.limits.claims import MAX_TOKENS, Ask, rate_slice, with_prompt
-from proxy.limits.model import Charge, Claim, RateUse, Step, Verdict
+from proxy.limits.model import Charge, RateUse, Step, Verdict
 from proxy.limits.restore import Restorer
 from proxy.limits.rules import STREAM_SLICE
-from proxy.limits.tenant_state import Reservation, TenantStates
+from proxy.limits.states import Reservation, States
 from proxy.refusal import Refusal, Standing
 from proxy.usage import UNLIMITED, Record
 
@@ -27,8 +27,8 @@ class Hold:
     tight = False  # a quota is nearly spent: count with the tokenizer, not by bound
     tally = ""  # for the request's records, checkpoints included
 
-    def __init__(self, states: TenantStates) -> None:
-        self._states = states
+    def __init__(self, books: States) -> None:
+        self._states = books
 
     async def extend(self, needed: int, doubt: int = 0) -> bool:
         """Try to raise the allowance to `needed`: an upper bound while `tight` is unset, and then the exact count.
@@ -42,17 +42,23 @@ class Hold:
 
     def settle(self, record: Record) -> None:
         """Charge what was billed, even beyond what was held. The ledger must get the record in this loop turn."""
-        state = self._states.get(record.tenant)
+        state = self._states.tenants.get(record.tenant)
         if state and state.tally:  # a quota was added while this request was open
             state.restored = False
+        self._reread_user(record)
 
     def cancel(self) -> None:
         """Nothing was forwarded: give everything back."""
 
+    def _reread_user(self, record: Record) -> None:
+        """The record is not in its user's subtotals, so the ledger must tell of it if the user has a quota later."""
+        if record.user and (user := self._states.users.get(record.tenant, record.user)):
+            user.restored = False
+
 
 class ReservedHold(Hold):
     def __init__(
-        self, ask: Ask, states: TenantStates, reservation: Reservation, backend: Backend, restorer: Restorer
+        self, ask: Ask, states: States, reservation: Reservation, backend: Backend, restorer: Restorer
     ) -> None:
         super().__init__(states)
         self._ask = ask
@@ -63,10 +69,8 @@ class ReservedHold(Hold):
         self._open = True
         self._pauses = iter(_PAUSES)
         self.tally = self._tally.name if self._tally else ""
-        reservation.state.reservations.add(reservation)
-
-    def granted(self, claim: Claim, output: int) -> None:
-        self._reservation.renewal = replace(claim, step=Step.RENEW, least=output, most=output)
+        self._has_user_quota = bool(reservation.terms.user_periods)
+        reservation.open()
 
     async def extend(self, needed: int, doubt: int = 0) -> bool:
         if needed <= self.allowance:
@@ -90,25 +94,31 @@ class ReservedHold(Hold):
     def settle(self, record: Record) -> None:
         if not self._open:
             return
-        terms, subtotals = self._reservation.terms, None
+        reservation = self._reservation
+        terms, user = reservation.terms, reservation.user
+        subtotals = user_subtotals = None
         if self._tally is None:
             super().settle(record)
         elif record.prompt_tokens or record.completion_tokens or record.cost_picos:
             subtotals = (self._tally.add(terms.day, record), self._tally.add(terms.month, record))
-            self._reservation.state.note_spending(terms, record)
+            reservation.state.note_spending(terms, record)
+            if user and self._has_user_quota:
+                user_subtotals = (user.add(self.tally, terms.day, record), user.add(self.tally, terms.month, record))
+                user.note_spending(terms, record)
+            else:
+                self._reread_user(record)
         rate_use = RateUse(1, min(record.prompt_tokens, MAX_TOKENS), min(record.completion_tokens, MAX_TOKENS))
-        self._close(Charge(rate_use, subtotals))
+        self._close(Charge(rate_use, subtotals, reservation.user_name, user_subtotals))
 
     def cancel(self) -> None:
         reservation = self._reservation
         if self._open:
-            self._close(Charge() if reservation.renewal or reservation.unanswered else None)
+            self._close(Charge(user=reservation.user_name) if reservation.renewal or reservation.unanswered else None)
 
     def _close(self, charge: Charge | None) -> None:
-        reservation = self._reservation
-        self._open, reservation.renewal = False, None
-        reservation.state.reservations.discard(reservation)
-        self._backend.settle(reservation, charge)
+        self._open = False
+        self._reservation.close()
+        self._backend.settle(self._reservation, charge)
 
     async def _count_prompt(self) -> None:
         """The prompt's upper bound would otherwise cut the stream early."""
@@ -134,6 +144,6 @@ class ReservedHold(Hold):
         except Refusal:  # the restorer has logged why
             return Verdict.HELD if self.tight else Verdict.RECOUNT
         if decision.verdict is Verdict.GRANTED and reservation.renewal:
-            self.granted(reservation.renewal, decision.output)
+            reservation.grant(reservation.renewal, decision.output)
             self.allowance = max(self.allowance, decision.output)
         return decision.verdict

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from proxy.caller import Caller
 from proxy.config import Config
+from proxy.limits.admission import admit
 from proxy.limits.backend import Backend, MemoryBackend, steady_clock_ms
-from proxy.limits.claims import Ask, admission, cap_for
+from proxy.limits.claims import Ask, cap_for, least_claim, requester
 from proxy.limits.headroom_reporter import HeadroomReporter
 from proxy.limits.hold import Hold, ReservedHold
 from proxy.limits.model import Claim, Decision, Measure, RateUse, Step, Verdict
@@ -14,15 +15,14 @@ from proxy.limits.periods import Calendar, Period, wall_clock_ms
 from proxy.limits.redis_backend import RedisBackend
 from proxy.limits.redis_link import RedisLink
 from proxy.limits.redis_sync import RedisSync
-from proxy.limits.refusals import never_fits, refusal_of
+from proxy.limits.refusals import refusal_of
 from proxy.limits.restore import Restorer, SpendingSource
 from proxy.limits.standing import Gauge, gauges, standing_of
-from proxy.limits.tenant_state import Reservation, TenantState, TenantStates
+from proxy.limits.states import Reservation, States
 from proxy.limits.terms import Terms, terms_of
 from proxy.refusal import Refusal, Standing
 from proxy.usage import Tariff
 
-_PEEK = Claim(Step.PEEK)
 _NOTHING = RateUse()
 
 
@@ -44,7 +44,7 @@ class Limiter:
         self._calendar = Calendar(config.time_zone)
         shared = RedisBackend(self.redis, config.workers, clock) if self.redis else None
         self._backend: Backend = shared or MemoryBackend(clock or steady_clock_ms)
-        self._states = TenantStates(on_drop=self._backend.forget)
+        self._states = States(on_drop=self._backend.forget)
         self._restorer = Restorer(ledger, self._backend)
         self._sync = RedisSync(shared, self._states, self._restorer, self._today) if shared else None
         self._reporter = HeadroomReporter(self._tell_headroom)
@@ -68,13 +68,25 @@ class Limiter:
         if self._sync:
             await self._sync.close()
 
+    async def refuse_early(self, caller: Caller, announced_bytes: int) -> None:
+        """Raises the Refusal that awaits a request whatever its body holds. It takes nothing.
+
+        It costs a trip to the store, so it is for a body that is dear to read. The same size must go into its `Ask`.
+        """
+        if caller.observe_only or not self._is_limited(caller, "", caller.user):
+            return
+        reservation = self._reservation(caller, "", caller.user, self._clock(), "")
+        claim = least_claim(requester(caller.key_id, caller.user, announced_bytes), reservation.user_name)
+        decision = await self._look(reservation, claim)
+        if decision.verdict in (Verdict.BUSY, Verdict.SPENT):
+            raise refusal_of(claim, decision)
+
     async def reserve(self, ask: Ask) -> Hold:
         """Raises Refusal, having taken nothing."""
         caller = ask.caller
-        if not self._is_limited(caller, ask.model):
+        if not self._is_limited(caller, ask.model, ask.user):
             return self._unlimited
-        state = self._states.open(caller.tenant)
-        reservation = Reservation(state, state.terms(caller, ask.model, *self._calendar.at(ask.time_ms)), ask.id)
+        reservation = self._reservation(caller, ask.model, ask.user, ask.time_ms, ask.id)
         hold = ReservedHold(ask, self._states, reservation, self._backend, self._restorer)
         try:
             await self._admit(ask, reservation, hold)
@@ -88,57 +100,65 @@ class Limiter:
             raise
         return hold
 
-    async def standing(self, caller: Caller, model: str) -> Standing:
+    async def standing(self, caller: Caller, model: str, user: str = "") -> Standing:
         """For the headers of an answer that reserves nothing. It is empty if the limits cannot be read."""
-        if not self._is_limited(caller, model):
+        user = caller.user or user
+        if not self._is_limited(caller, model, user):
             return self._unlimited.standing
-        state = self._states.open(caller.tenant)
         try:
-            readout = await self._peek(caller, state, state.terms(caller, model, *self._today()))
+            readout = await self._peek(caller, self._reservation(caller, model, user, self._clock(), ""))
         except Refusal:
             return self._unlimited.standing
         return standing_of(readout, self._config.model(model).tariff)
 
-    async def gauges(self, caller: Caller) -> list[Gauge]:
-        """Every limit of the caller, for every model. Raises Refusal (503) if they cannot be read."""
-        terms = terms_of(caller, caller.model_limits, *self._today())
-        return await self._peek(caller, self._states.open(caller.tenant), terms) if terms.meters else []
+    async def gauges(self, caller: Caller, user: str = "") -> list[Gauge]:
+        """Every limit of the caller and of this user, for every model. Raises Refusal (503) if they cannot be read."""
+        user = caller.user or user
+        terms = terms_of(caller, caller.model_limits, *self._today(), has_user=bool(user))
+        if not terms.meters:
+            return []
+        reservation = self._reservation(caller, "", user, self._clock(), "")
+        reservation.terms = terms
+        return await self._peek(caller, reservation)
 
-    def _is_limited(self, caller: Caller, model: str) -> bool:
-        if caller.limits or caller.key_limits or model in caller.model_limits:
+    def _reservation(self, caller: Caller, model: str, user: str, time_ms: int, request: str) -> Reservation:
+        state = self._states.tenants.open(caller.tenant)
+        terms = state.terms(caller, model, bool(user), *self._calendar.at(time_ms))
+        return Reservation(
+            state, terms, request, self._states.users.open(caller.tenant, user) if terms.user_meters else None
+        )
+
+    def _is_limited(self, caller: Caller, model: str, user: str) -> bool:
+        if caller.limits or caller.key_limits or model in caller.model_limits or (user and caller.user_limits):
             return True
         # Once a tenant has a tally, all its requests go into it, whichever of them a reload puts under a quota.
-        state = self._states.get(caller.tenant)
+        state = self._states.tenants.get(caller.tenant)
         return state is not None and state.tally is not None
 
     def _today(self) -> tuple[Period, Period]:
         return self._calendar.at(self._clock())
 
     async def _admit(self, ask: Ask, reservation: Reservation, hold: ReservedHold) -> None:
-        terms, counted = reservation.terms, None
+        terms = reservation.terms
         if not terms.meters:
             return
-        if terms.prompt_rate and ask.prompt_at_most > terms.prompt_rate.limit:
-            counted = await ask.count_prompt()
-        claim = admission(ask, terms, counted, exact=False)
-        if terms.prompt_rate and claim.rate_use.input > terms.prompt_rate.limit:
-            refusal = never_fits(terms.prompt_rate, claim.rate_use.input)
-            refusal.standing = await self.standing(ask.caller, ask.model)
-            raise refusal
-        decision = await self._restorer.claim(reservation, claim)
-        if decision.verdict is Verdict.RECOUNT:
-            claim = admission(ask, terms, await ask.count_prompt() if counted is None else counted, exact=True)
-            decision = await self._restorer.claim(reservation, claim)
+        try:
+            claim, decision, counted = await admit(ask, reservation, self._restorer)
+        except Refusal as refusal:
+            if refusal.final:
+                refusal.standing = await self.standing(ask.caller, ask.model, ask.user)
+            raise
         if decision.verdict is not Verdict.GRANTED:
             refusal = refusal_of(claim, decision)
             refusal.standing = standing_of(self._read_out(ask.caller, decision), ask.tariff)
             raise refusal
-        hold.granted(claim, decision.output)
+        reservation.grant(claim, decision.output)
         readout = gauges(decision, claim.rate_use, ask.tariff, self._clock())
         hold.standing = standing_of(readout, ask.tariff)
         self._reporter.soon(ask.caller, terms, readout)
         if _bounds_output(terms, claim) and not ask.caller.observe_only:
-            hold.cap, hold.allowance, hold.tight = cap_for(ask, claim, decision), decision.output, claim.exact
+            hold.cap = cap_for(ask, claim, decision, counted)
+            hold.allowance, hold.tight = decision.output, claim.exact
 
     def _observe(self, caller: Caller, reservation: Reservation, hold: Hold, refusal: Refusal) -> None:
         """It takes no rate and no slot, as if it had been refused; but what it spends is spent."""
@@ -147,9 +167,17 @@ class Limiter:
         if refusal.limit:
             self.observers.on_observed(caller, refusal.limit)
 
-    async def _peek(self, caller: Caller, state: TenantState, terms: Terms) -> list[Gauge]:
-        decision = await self._restorer.claim(Reservation(state, terms, ""), _PEEK)
-        return self._read_out(caller, decision)
+    async def _peek(self, caller: Caller, reservation: Reservation) -> list[Gauge]:
+        peek = Claim(Step.PEEK, user=reservation.user_name)
+        return self._read_out(caller, await self._look(reservation, peek))
+
+    async def _look(self, reservation: Reservation, claim: Claim) -> Decision:
+        """For a claim that takes nothing."""
+        reservation.open()  # so that its states are not dropped meanwhile
+        try:
+            return await self._restorer.claim(reservation, claim)
+        finally:
+            reservation.close()
 
     def _read_out(self, caller: Caller, decision: Decision) -> list[Gauge]:
         """For an answer that took nothing."""
@@ -160,7 +188,8 @@ class Limiter:
     def _tell_headroom(self, caller: Caller, readout: list[Gauge]) -> None:
         for gauge in readout:
             meter = gauge.meter
-            self.observers.on_headroom(caller, meter.scope, meter.name, meter.limit, gauge.remaining)
+            if not meter.of_user:
+                self.observers.on_headroom(caller, meter.scope, meter.name, meter.limit, gauge.remaining)
 
 
 def _bounds_output(terms: Terms, claim: Claim) -> bool:

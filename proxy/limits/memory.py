@@ -1,193 +1,147 @@
 """The store in plain Python: the specification of the scripts in lua/, and the store itself when Redis is not in use.
 
-- A refused claim changes nothing.
+- A refused claim changes nothing, except that it may be given a turn.
 - The output that a request holds, and has taken from the rates, only grows, so claims may repeat or come late.
 - A settled request stays settled: what is said of it afterwards is ignored.
 - What is spent is the sum, over tallies, of the largest subtotal heard.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.limits.model import (
-    COST,
-    MINUTE_MS,
-    QUOTA,
     RATE,
+    SLOT_RETRY_MS,
     SLOTS,
-    TENANT_SCOPE,
     Charge,
     Claim,
     Decision,
-    Meter,
     RateUse,
     Reading,
     Step,
     Subtotal,
     Verdict,
 )
+from proxy.limits.owner_meters import OwnerMeters
 from proxy.limits.periods import Period
 from proxy.limits.rules import decide
 from proxy.limits.terms import Terms
+from proxy.limits.turns import Turn, wait_ms, with_turn
 
 _SETTLED_REMEMBERED = 10_000
-_PERIOD_KEPT_MS = 2 * 86_400_000  # after its end, for requests that began in it
 _NO_USE = RateUse()
 
-
-class _Lease(Struct, frozen=True, gc=False):
-    expires_ms: int
-    output: int
-    holdings: dict[str, int]
-
-
-_NO_LEASE = _Lease(0, 0, {})
-
-
-@dataclass(slots=True)
-class _Spent:
-    restored: bool = False
-    subtotals: dict[tuple[str, str, str], tuple[int, int]] = field(default_factory=dict)
-    tokens: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by scope
-    cost: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-
-    def merge(self, subtotal: Subtotal) -> None:
-        index = (subtotal.tally, subtotal.key_scope, subtotal.model_scope)
-        tokens, cost = self.subtotals.get(index, (0, 0))
-        more_tokens = subtotal.tokens - tokens if subtotal.tokens > tokens else 0
-        more_cost = subtotal.cost - cost if subtotal.cost > cost else 0
-        self.subtotals[index] = (tokens + more_tokens, cost + more_cost)
-        for scope in (TENANT_SCOPE, subtotal.key_scope, subtotal.model_scope):
-            self.tokens[scope] += more_tokens
-            self.cost[scope] += more_cost
-
-
-@dataclass(slots=True)
-class _TenantMeters:
-    rates: dict[str, tuple[int, int]] = field(default_factory=dict)  # by meter: (used, as of when)
-    rate_uses: dict[str, RateUse] = field(default_factory=dict)  # by open request
-    leases: OrderedDict[str, _Lease] = field(default_factory=OrderedDict)  # by open request, soonest to expire first
-    held: dict[str, int] = field(default_factory=dict)  # by meter: the sum of the leases' holdings
-    periods: dict[Period, _Spent] = field(default_factory=dict)
-
-    def spent(self, period: Period) -> _Spent:
-        if (spent := self.periods.get(period)) is None:
-            cutoff = period.start_ms - _PERIOD_KEPT_MS
-            self.periods = {old: kept for old, kept in self.periods.items() if old.end_ms > cutoff}
-            spent = self.periods[period] = _Spent()
-        return spent
-
-    def read(self, meter: Meter, own: _Lease, now: int) -> Reading:
-        if meter.kind is RATE:
-            return Reading(self._unrefilled(meter, now))
-        used = 0
-        if meter.period:
-            spent = self.spent(meter.period)
-            used = (spent.cost if meter.measure is COST else spent.tokens)[meter.scope]
-        return Reading(used, self.held.get(meter.key, 0) - own.holdings.get(meter.key, 0))
-
-    def take(self, rates: Iterable[Meter], before: RateUse, after: RateUse, now: int) -> None:
-        change = RateUse(after.requests - before.requests, after.input - before.input, after.output - before.output)
-        for rate in rates:
-            if more := change.of(rate.measure):
-                used = self._unrefilled(rate, now) + more * MINUTE_MS
-                self.rates[rate.key] = (used if used > 0 else 0, now)
-
-    def hold(self, request: str, lease: _Lease) -> None:
-        if request in self.leases:
-            self.release(request)
-        self.leases[request] = lease
-        for key, amount in lease.holdings.items():
-            self.held[key] = self.held.get(key, 0) + amount
-
-    def release(self, request: str) -> None:
-        for key, amount in self.leases.pop(request, _NO_LEASE).holdings.items():
-            if rest := self.held.pop(key, 0) - amount:
-                self.held[key] = rest
-
-    def expire(self, now: int) -> None:
-        while self.leases and self.leases[oldest := next(iter(self.leases))].expires_ms <= now:
-            self.release(oldest)
-
-    def _unrefilled(self, rate: Meter, now: int) -> int:
-        used, then = self.rates.get(rate.key, (0, now))
-        if now > then:
-            used -= (now - then) * rate.limit
-        return used if used > 0 else 0
+_Owners = tuple[OwnerMeters, OwnerMeters]  # the tenant and the user: `Meter.of_user` is the index
 
 
 class MemoryStore:
-    """It keeps an account for each tenant until told to forget it."""
+    """It keeps the meters of each tenant and user until told to forget them."""
 
     def __init__(self, lease_ms: int, clock: Callable[[], int]) -> None:
         self._lease_ms = lease_ms
         self._clock = clock
-        self._accounts: defaultdict[str, _TenantMeters] = defaultdict(_TenantMeters)
+        self._owners: defaultdict[tuple[str, str], OwnerMeters] = defaultdict(OwnerMeters)  # by tenant and user, or ""
         self._settled: OrderedDict[str, None] = OrderedDict()
 
     def claim(self, terms: Terms, request: str, claim: Claim) -> Decision:
-        account, meters, now = self._accounts[terms.tenant], terms.meters, self._clock()
-        account.expire(now)
-        own = account.leases.get(request, _NO_LEASE)
-        readings = [account.read(meter, own, now) for meter in meters]
-        if claim.step is not Step.RENEW and not self._restored(account, terms):
+        meters, now, step = terms.meters, self._clock(), claim.step
+        tenant = user = self._owners[terms.tenant, ""]
+        tenant.expire(now)
+        if claim.user:
+            user = self._owners[terms.tenant, claim.user]
+            user.expire(now)
+        owners = (tenant, user)
+        readings = [owners[meter.of_user].read(meter, request, now) for meter in meters]
+        if step is not Step.RENEW and not tenant.is_restored(terms.periods):
             return Decision(Verdict.UNRESTORED, 0, meters, readings)
-        if claim.step is Step.PEEK or request in self._settled:
+        if claim.user and step is not Step.RENEW and not user.is_restored(terms.user_periods):
+            return Decision(Verdict.USER_UNRESTORED, 0, meters, readings)
+        if step is Step.PEEK or request in self._settled:
             return Decision(Verdict.GRANTED, 0, meters, readings)
 
-        if claim.step is Step.RENEW or (claim.step is Step.ADMIT and request in account.rate_uses):
+        use, waits = claim.rate_use, None
+        if (step is Step.ADMIT or step is Step.CHECK) and request not in tenant.rate_uses:
+            if (likely := min(tenant.recent_answer, claim.longest_answer)) > use.output:
+                use = replace(use, output=likely)
+            waits = _waits_ms(claim, use, terms, readings, owners, now)
+        if waits is None and step is not Step.EXTEND:
             verdict, output = Verdict.GRANTED, claim.least
         else:
-            verdict, output = decide(claim, meters, readings, len(account.leases) - (own is not _NO_LEASE))
-        if verdict is Verdict.GRANTED:
-            output = max(output, own.output)
-            before = account.rate_uses.get(request, _NO_USE)
-            after = account.rate_uses[request] = claim.rate_use if claim.rate_use.output >= before.output else before
-            account.take(terms.rates, before, after, now)
-            account.hold(request, _Lease(now + self._lease_ms, output, _holdings(meters, claim, output)))
+            busy = any(waits or ())
+            verdict, output = decide(claim, meters, readings, busy, tenant.others(request), user.others(request))
+        if waits and verdict is Verdict.BUSY:
+            if claim.requester:
+                _give_turns(claim, use, terms, waits, owners, now)
+            return Decision(verdict, output, meters, readings, waits)
+        if verdict is Verdict.GRANTED and step is not Step.CHECK:
+            if waits and (tenant.turns or user.turns):
+                for rate in terms.rates:
+                    owners[rate.of_user].end_turn(rate, claim.requester, now)
+            output = max(output, tenant.output_held(request))
+            before = tenant.rate_uses.get(request, _NO_USE)
+            after = tenant.rate_uses[request] = use if use.output >= before.output else before
+            tenant.take(terms.tenant_meters, before, after, now)
+            tenant.hold(request, terms.tenant_meters, claim, output, now + self._lease_ms)
+            if claim.user:
+                user.take(terms.user_meters, before, after, now)
+                user.hold(request, terms.user_meters, claim, output, now + self._lease_ms)
         return Decision(verdict, output, meters, readings)
 
     def settle(self, terms: Terms, request: str, charge: Charge) -> None:
-        account = self._accounts[terms.tenant]
-        if charge.subtotals:
-            account.spent(terms.day).merge(charge.subtotals[0])
-            account.spent(terms.month).merge(charge.subtotals[1])
+        tenant = self._owners[terms.tenant, ""]
+        parts = [(tenant, terms.tenant_meters, charge.subtotals)]
+        if charge.user:
+            parts.append((self._owners[terms.tenant, charge.user], terms.user_meters, charge.user_subtotals))
+        for owner, _, subtotals in parts:
+            if subtotals:
+                owner.spent(terms.day).merge(subtotals[0])
+                owner.spent(terms.month).merge(subtotals[1])
         if request in self._settled:
             return
         self._settled[request] = None
         if len(self._settled) > _SETTLED_REMEMBERED:
             self._settled.popitem(last=False)
-        account.release(request)
-        account.take(terms.rates, account.rate_uses.pop(request, _NO_USE), charge.rate_use, self._clock())
+        if terms.output_rate and charge.rate_use.output:
+            tenant.note_answer(charge.rate_use.output)
+        taken, now = tenant.rate_uses.pop(request, _NO_USE), self._clock()
+        for owner, meters, _ in parts:
+            owner.release(request)
+            owner.take(meters, taken, charge.rate_use, now)
 
-    def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> bool:
+    def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal], user: str = "") -> bool:
         """Whether this was the first that the store heard from a ledger about the period."""
-        spent = self._accounts[tenant].spent(period)
+        spent = self._owners[tenant, user].spent(period)
         for subtotal in subtotals:
             spent.merge(subtotal)
         first, spent.restored = not spent.restored, True
         return first
 
-    def forget(self, tenant: str) -> None:
-        self._accounts.pop(tenant, None)
+    def forget(self, tenant: str, user: str) -> None:
+        self._owners.pop((tenant, user), None)
 
-    def forget_all_but_rates(self, tenant: str) -> None:
-        self._accounts[tenant] = _TenantMeters(rates=self._accounts[tenant].rates)
-
-    @staticmethod
-    def _restored(account: _TenantMeters, terms: Terms) -> bool:
-        return all(account.spent(period).restored for period in terms.periods)
+    def forget_all_but_rates(self, tenant: str, user: str) -> None:
+        self._owners[tenant, user] = OwnerMeters(rates=self._owners[tenant, user].rates)
 
 
-def _holdings(meters: Iterable[Meter], claim: Claim, output: int) -> dict[str, int]:
-    holdings = {}
-    for meter in meters:
-        if meter.kind is SLOTS:
-            holdings[meter.key] = 1
-        elif meter.kind is QUOTA:
-            fixed, unit = claim.demand(meter.measure)
-            holdings[meter.key] = fixed + unit * output
-    return holdings
+def _waits_ms(
+    claim: Claim, expected: RateUse, terms: Terms, readings: Sequence[Reading], owners: _Owners, now: int
+) -> list[int]:
+    waits = []
+    for meter, reading in zip(terms.meters, readings, strict=True):
+        if meter.kind is RATE:
+            turns = owners[meter.of_user].live_turns(meter, now)
+            waits.append(wait_ms(claim, expected, meter, reading.used, turns, now))
+        else:
+            waits.append(SLOT_RETRY_MS if meter.kind is SLOTS and reading.held >= meter.limit else 0)
+    return waits
+
+
+def _give_turns(claim: Claim, expected: RateUse, terms: Terms, waits: list[int], owners: _Owners, now: int) -> None:
+    """At each rate that refused it, or at which it has a turn already, for the moment at which all will admit it."""
+    for meter, wait in zip(terms.meters, waits, strict=True):
+        owner = owners[meter.of_user]
+        turns, amount = owner.live_turns(meter, now), min(expected.of(meter.measure), meter.limit)
+        if meter.kind is RATE and amount and (wait or any(turn.requester == claim.requester for turn in turns)):
+            owner.turns[meter.key] = with_turn(turns, Turn(claim.requester, amount, now + max(waits)), meter.limit)

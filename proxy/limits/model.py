@@ -4,6 +4,7 @@ Every amount is an absolute figure for its request or its tally, never an increm
 The order of the fields of an `array_like` struct, and the values of the enums, are shared with the scripts in lua/.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum, StrEnum
 from functools import lru_cache
 from urllib.parse import quote
@@ -13,7 +14,9 @@ from msgspec import Struct
 from proxy.limits.periods import Period
 
 MINUTE_MS = 60_000
+SLOT_RETRY_MS = 1000
 TENANT_SCOPE = "tenant"
+USER_SCOPE = "user"  # of whichever end user a claim names
 
 
 class Kind(StrEnum):
@@ -44,6 +47,7 @@ class Meter(Struct, frozen=True, gc=False):
     measure: Measure
     limit: int
     period: Period | None = None
+    of_user: bool = False
 
 
 class Step(IntEnum):
@@ -51,6 +55,7 @@ class Step(IntEnum):
     ADMIT = 1  # check every meter
     EXTEND = 2  # check the quotas
     RENEW = 3  # check nothing: renew the lease, or put back a hold that the store has lost
+    CHECK = 4  # as ADMIT, but take nothing
 
 
 class ResponseMode(IntEnum):
@@ -90,6 +95,9 @@ class Claim(Struct, frozen=True, gc=False, array_like=True):
     # call a quota spent, nor to hold back a request that is alone.
     doubt_tokens: int = 0
     doubt_cost: int = 0
+    longest_answer: int = 0  # the most that the rates may take ahead, when the tenant's answers have lately been long
+    requester: int = 0  # the same for a request and its retries, which keep its turn at the rates; 0 asks for no turn
+    user: str = ""  # if any meter is a user's
 
     def doubt(self, measure: Measure) -> int:
         return self.doubt_cost if measure is COST else self.doubt_tokens
@@ -106,6 +114,7 @@ class Verdict(IntEnum):
     HELD = 3  # a quota would cover it, but for other open requests
     RECOUNT = 4  # a quota is too near its end to go by upper bounds
     UNRESTORED = 5  # the store has not been told what the ledger holds for this period
+    USER_UNRESTORED = 6  # the same, of the user
 
 
 class Reading(Struct, frozen=True, gc=False):
@@ -125,10 +134,15 @@ class Decision(Struct, frozen=True, gc=False):
     output: int
     meters: tuple[Meter, ...]
     readings: list[Reading]
+    waits_ms: Sequence[int] = ()  # if it is BUSY: until each meter would admit the claim
+
+    @property
+    def unrestored(self) -> bool:
+        return self.verdict >= Verdict.UNRESTORED
 
 
 class Subtotal(Struct, frozen=True, gc=False):
-    """All that one tally has billed to one key and model in one period."""
+    """All that one tally has billed in one period to one key and model; or, with empty scopes, to one user."""
 
     tally: str
     key_scope: str
@@ -142,6 +156,12 @@ class Charge(Struct, frozen=True, gc=False):
 
     rate_use: RateUse = RateUse()
     subtotals: tuple[Subtotal, Subtotal] | None = None  # for its day and its month, itself included
+    user: str = ""
+    user_subtotals: tuple[Subtotal, Subtotal] | None = None
+
+
+def ceiling(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 @lru_cache(maxsize=4096)

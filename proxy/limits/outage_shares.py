@@ -12,19 +12,17 @@ from proxy.limits.memory import MemoryStore
 from proxy.limits.model import Charge, Claim, Decision, Meter, Step, Subtotal, Verdict
 from proxy.limits.periods import Period
 from proxy.limits.rules import is_spent
-from proxy.limits.tenant_state import Reservation, TenantState
+from proxy.limits.states import OwnerState, Reservation, TenantState
 from proxy.limits.terms import Terms
 from proxy.usage import UNLIMITED
-
-_PEEK = Claim(Step.PEEK)
 
 
 class OutageShares:
     def __init__(self, processes: int, clock: Callable[[], int]) -> None:
         self.processes = processes
         self._store = MemoryStore(UNLIMITED, clock)
-        # By tenant and quota: what this store had counted when the share was fixed, and what was spent in truth.
-        self._baselines: dict[str, dict[str, tuple[int, int]]] = {}
+        # By tenant, user (or "") and quota: what this store had counted when the share was fixed, and what was spent.
+        self._baselines: dict[str, dict[str, dict[str, tuple[int, int]]]] = {}
 
     def __contains__(self, tenant: str) -> bool:
         return tenant in self._baselines
@@ -32,19 +30,21 @@ class OutageShares:
     def claim(self, reservation: Reservation, claim: Claim) -> Decision:
         state, terms = reservation.state, reservation.terms
         if state.tenant not in self:
-            self._baselines[state.tenant] = {}
+            self._baselines[state.tenant] = {"": {}}
             for other in state.reservations:
                 self.renew(other)
-        whole = self._store.claim(terms, reservation.request, _PEEK)
-        if whole.verdict is Verdict.UNRESTORED:
-            return whole
         baselines, readings = self._baselines[state.tenant], []
+        baselines.setdefault(claim.user, {})
+        whole = self._store.claim(terms, reservation.request, Claim(Step.PEEK, user=claim.user))
+        if whole.unrestored:
+            return whole
         for meter, reading in zip(whole.meters, whole.readings, strict=True):
             if meter.period:
-                known = max(reading.used, state.spent.get(meter.key, 0))
-                counted, spent = baselines.setdefault(meter.key, (reading.used, known))
+                owner = reservation.owner(meter)
+                known = max(reading.used, owner.spent.get(meter.key, 0))
+                counted, spent = baselines[owner.user].setdefault(meter.key, (reading.used, known))
                 readings.append((meter, replace(reading, used=spent + reading.used - counted)))
-        decision = self._store.claim(self._shared(terms), reservation.request, claim)
+        decision = self._store.claim(self._shared(reservation), reservation.request, claim)
         if decision.verdict is not Verdict.SPENT:
             return decision
         if any(is_spent(claim, *pair) for pair in readings):
@@ -53,27 +53,34 @@ class OutageShares:
 
     def renew(self, reservation: Reservation) -> None:
         if reservation.renewal and reservation.state.tenant in self:
-            self._store.claim(self._shared(reservation.terms), reservation.request, reservation.renewal)
+            self._store.claim(self._shared(reservation), reservation.request, reservation.renewal)
 
     def settle(self, reservation: Reservation, charge: Charge) -> None:
         if reservation.state.tenant in self:
-            self._store.settle(self._shared(reservation.terms), reservation.request, charge)
+            self._store.settle(self._shared(reservation), reservation.request, charge)
 
-    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None:
-        if tenant in self:
-            self._store.restore(tenant, period, subtotals)
+    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal], user: str) -> None:
+        if user in self._baselines.get(tenant, ()):
+            self._store.restore(tenant, period, subtotals, user)
 
     def end(self, state: TenantState) -> None:
-        if self._baselines.pop(state.tenant, None) is not None:
-            self._store.forget_all_but_rates(state.tenant)
+        for user in self._baselines.pop(state.tenant, ()):
+            self._store.forget_all_but_rates(state.tenant, user)
 
-    def forget(self, state: TenantState) -> None:
-        self._baselines.pop(state.tenant, None)
-        self._store.forget(state.tenant)
+    def forget(self, state: OwnerState) -> None:
+        if state.user:
+            self._baselines.get(state.tenant, {}).pop(state.user, None)
+        else:
+            for user in self._baselines.pop(state.tenant, ()):
+                self._store.forget(state.tenant, user)
+        self._store.forget(state.tenant, state.user)
 
-    def _shared(self, terms: Terms) -> Terms:
-        baselines = self._baselines[terms.tenant]
-        return terms.with_meters(replace(meter, limit=self._share(meter, baselines)) for meter in terms.meters)
+    def _shared(self, reservation: Reservation) -> Terms:
+        terms, baselines = reservation.terms, self._baselines[reservation.state.tenant]
+        return terms.with_meters(
+            replace(meter, limit=self._share(meter, baselines.setdefault(reservation.owner(meter).user, {})))
+            for meter in terms.meters
+        )
 
     def _share(self, meter: Meter, baselines: dict[str, tuple[int, int]]) -> int:
         if meter.period is None:

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from proxy.limits.backend import steady_clock_ms
-from proxy.limits.model import Charge, Claim, Decision, Step, Subtotal, Verdict, escaped
+from proxy.limits.model import Charge, Claim, Decision, Step, Subtotal, escaped
 from proxy.limits.outage_shares import OutageShares
 from proxy.limits.periods import Period
 from proxy.limits.redis_link import RedisAway, RedisLink
 from proxy.limits.redis_store import RedisStore
 from proxy.limits.refusals import unavailable
-from proxy.limits.tenant_state import Reservation, TenantState
+from proxy.limits.states import MAX_USERS, OwnerState, Reservation
 
 _MAX_DUE = 100_000
 _MAX_ANNOUNCED = 10_000
@@ -27,14 +27,16 @@ class RedisBackend:
         self.link = link
         self.process = secrets.token_hex(6)
         self.announcements = f"{link.prefix}:{{:fleet}}:restored"
+        self.user_announcements = f"{link.prefix}:{{:fleet}}:restored-users"
         self.shares = OutageShares(workers, clock or steady_clock_ms)
         self.renewed: dict[Reservation, int] = {}  # the open reservations, and when; least recently renewed first
         self.billed: dict[str, int] = {}  # the tenants billed under a quota since Redis last heard their ledger; when
         self.due: dict[str, None] = {}  # the tenants whose ledger Redis should hear now
+        self.users_due: dict[tuple[str, str], None] = {}  # and after them, these users of tenants
         self._store = RedisStore(link, clock)
 
     async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
-        link, state = self.link, reservation.state
+        link = self.link
         if claim.step is Step.ADMIT:
             self.renewed.setdefault(reservation, steady_clock_ms())
         if link.up:
@@ -48,7 +50,7 @@ class RedisBackend:
             else:
                 reservation.unanswered = unanswered
                 reservation.waited += max(0, link.waited - before)
-                return self._heard(state, self._store.decision(reservation.terms, reply))
+                return self._heard(reservation, self._store.decision(reservation.terms, reply))
         if link.settings.on_outage == "refuse" and claim.step is not Step.EXTEND:
             raise unavailable("Redis is away")
         return self.shares.claim(reservation, claim)
@@ -71,31 +73,36 @@ class RedisBackend:
         if charge.subtotals and len(self.billed) < _MAX_DUE:
             self.billed.setdefault(reservation.state.tenant, steady_clock_ms())
 
-    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal]) -> None:
+    def restore(self, tenant: str, period: Period, subtotals: list[Subtotal], user: str) -> None:
         if self.link.up:
-            reply = self.link.send(self._store.restore(tenant, period, subtotals))
-            reply.add_done_callback(partial(self._restored, tenant))
+            reply = self.link.send(self._store.restore(tenant, period, subtotals, user))
+            reply.add_done_callback(partial(self._restored, tenant, user))
         else:
-            self.shares.restore(tenant, period, subtotals)
-            self.remind(tenant)
+            self.shares.restore(tenant, period, subtotals, user)
+            self.remind(tenant, user)
 
-    def forget(self, state: TenantState) -> None:
+    def forget(self, state: OwnerState) -> None:
         self.shares.forget(state)
 
-    def remind(self, tenant: str) -> None:
-        if len(self.due) < _MAX_DUE:
+    def remind(self, tenant: str, user: str = "") -> None:
+        if user and len(self.users_due) < MAX_USERS:
+            self.users_due[tenant, user] = None
+        elif not user and len(self.due) < _MAX_DUE:
             self.due[tenant] = None
 
-    def _heard(self, state: TenantState, decision: Decision) -> Decision:
-        if decision.verdict is not Verdict.UNRESTORED:
-            self.shares.end(state)
-            state.note_readings(decision)
+    def _heard(self, reservation: Reservation, decision: Decision) -> Decision:
+        if not decision.unrestored:
+            self.shares.end(reservation.state)
+            reservation.state.note_readings(decision)
+            if reservation.user:
+                reservation.user.note_readings(decision)
         return decision
 
-    def _restored(self, tenant: str, reply: asyncio.Future[Any]) -> None:
+    def _restored(self, tenant: str, user: str, reply: asyncio.Future[Any]) -> None:
         """If Redis knew nothing of the period, the other processes' ledgers have something to add."""
         if reply.exception():
-            self.remind(tenant)
+            self.remind(tenant, user)
         elif reply.result():
-            entry = (escaped(tenant), self.process)
-            self.link.post(("XADD", self.announcements, "MAXLEN", "~", _MAX_ANNOUNCED, "*", *entry), replay=True)
+            stream = self.user_announcements if user else self.announcements
+            name = f"{escaped(tenant)}:{escaped(user)}" if user else escaped(tenant)
+            self.link.post(("XADD", stream, "MAXLEN", "~", _MAX_ANNOUNCED, "*", name, self.process), replay=True)

@@ -9,6 +9,7 @@ from proxy.limits.periods import Period
 from proxy.limits.redis_link import Command, RedisLink
 from proxy.limits.terms import Terms
 
+MAX_USER_KEYS = 150_000  # of one tenant, at three a user. The ledger restores the quotas of those that are deleted
 _VERDICTS = list(Verdict)
 _LONGEST_DAY_MS = 26 * 3_600_000
 
@@ -19,29 +20,43 @@ class RedisStore:
         self._prefix = link.prefix
         self._lease_ms = round(link.settings.lease * 1000)
         self._clock: Callable[[], int | None] = clock or (lambda: None)
-        self._script = link.script("bigint", "meters", "rules", "claim", "settle", "restore", "dispatch")
+        self._script = link.script("bigint", "meters", "turns", "rules", "claim", "settle", "restore", "dispatch")
 
     def claim(self, terms: Terms, request: str, claim: Claim) -> Command:
-        return self._about(terms, request, b"claim", encode((request, self._clock(), claim, self._lease_ms)))
+        details = (request, self._clock(), claim, self._lease_ms, MAX_USER_KEYS)
+        return self._about(terms, request, claim.user, b"claim", encode(details))
 
     def settle(self, terms: Terms, request: str, charge: Charge) -> Command:
-        details = (request, self._clock(), charge.rate_use, _worded(charge.subtotals or ()))
-        return self._about(terms, request, b"settle", encode(details))
+        subtotals = (_worded(charge.subtotals or ()), _worded(charge.user_subtotals or ()))
+        details = (request, self._clock(), charge.rate_use, subtotals, charge.user, MAX_USER_KEYS)
+        return self._about(terms, request, charge.user, b"settle", encode(details))
 
-    def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal]) -> Command:
+    def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal], user: str = "") -> Command:
         length = 1 if period.end_ms - period.start_ms <= _LONGEST_DAY_MS else 2
-        key = self._key(tenant, f"spent:{period.name}")
-        return ("EVALSHA", self._script, b"1", key, b"restore", length, encode(_worded(subtotals)))
+        name = f"spent:{period.name}"
+        keys = self._user_keys(tenant, user, name) if user else [self._key(tenant, name)]
+        details = (_worded(subtotals), self._clock(), MAX_USER_KEYS)
+        return ("EVALSHA", self._script, len(keys), *keys, b"restore", length, encode(details))
 
     @staticmethod
     def decision(terms: Terms, reply: bytes) -> Decision:
         verdict, output, *numbers = map(int, reply.split())
-        return Decision(_VERDICTS[verdict], output, terms.meters, list(map(Reading, numbers[::2], numbers[1::2])))
+        end = 2 * len(terms.meters)
+        readings = list(map(Reading, numbers[:end:2], numbers[1:end:2]))
+        return Decision(_VERDICTS[verdict], output, terms.meters, readings, numbers[end:] or ())
 
-    def _about(self, terms: Terms, request: str, operation: bytes, details: bytes) -> Command:
+    def _about(self, terms: Terms, request: str, user: str, operation: bytes, details: bytes) -> Command:
         state, leases, requests, day, month, meters = terms.encoded or self._encode(terms)
-        keys = (state, leases, requests + request.encode(), day, month)
-        return ("EVALSHA", self._script, b"5", *keys, operation, meters, details)
+        keys = [state, leases, requests + request.encode(), day, month]
+        if user:
+            names = ("state", "leases", f"spent:{terms.day.name}", f"spent:{terms.month.name}")
+            keys += self._user_keys(terms.tenant, user, *names)
+        return ("EVALSHA", self._script, len(keys), *keys, operation, meters, details)
+
+    def _user_keys(self, tenant: str, user: str, *names: str) -> list[bytes]:
+        """These keys of the user, and the list of the tenant's users' keys."""
+        prefix = self._key(tenant, f"user:{escaped(user)}:")
+        return [*(prefix + name.encode() for name in names), self._key(tenant, "users")]
 
     def _encode(self, terms: Terms) -> tuple[bytes, ...]:
         names = ("state", "leases", "request:", f"spent:{terms.day.name}", f"spent:{terms.month.name}")

@@ -16,7 +16,7 @@ from proxy.limits.periods import Period
 from proxy.limits.redis_backend import RedisBackend
 from proxy.limits.redis_link import RedisAway
 from proxy.limits.restore import Restorer
-from proxy.limits.tenant_state import Reservation, TenantStates
+from proxy.limits.states import Reservation, States
 from proxy.usage import UNLIMITED
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class RedisSync:
     def __init__(
         self,
         backend: RedisBackend,
-        states: TenantStates,
+        states: States,
         restorer: Restorer,
         today: Callable[[], tuple[Period, Period]],
     ) -> None:
@@ -45,14 +45,14 @@ class RedisSync:
         self._workers = backend.shares.processes
         self._roll = f"{link.prefix}:{{:fleet}}:processes"
         self._script = link.script("heartbeat")
-        self._cursor = b"0-0"  # from the beginning: what this ledger recovered at start-up is news to Redis
+        self._cursors = [b"0-0", b"0-0"]  # from the beginning: what this ledger recovered at start-up is news to Redis
         self._connections = 0
         self._told: dict[str, int] = {}  # the tenants restored lately, and when: a failover could lose that too
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await self._beat()
-        duties = (self._beat, self._follow_master, self._renew, self._reconcile)
+        duties = (self._beat, self._follow_master, self._renew, self._reconcile, self._reconcile_users)
         self._tasks = [asyncio.create_task(self._repeat(duty)) for duty in duties]
 
     async def close(self) -> None:
@@ -78,26 +78,21 @@ class RedisSync:
         reconnected, self._connections = link.connections != self._connections, link.connections
         if reconnected:
             self._repair()
+        keys = (self._roll, backend.announcements, backend.user_announcements)
         try:
-            unlisted, processes, entries = await link.call(
-                "EVALSHA",
-                self._script,
-                2,
-                self._roll,
-                backend.announcements,
-                backend.process,
-                self._lease_ms,
-                self._cursor,
+            unlisted, processes, *streams = await link.call(
+                "EVALSHA", self._script, len(keys), *keys, backend.process, self._lease_ms, *self._cursors
             )
         except RedisAway:
             return  # the link has logged it
         if unlisted and not reconnected:  # Redis was emptied
             self._repair()
         backend.shares.processes = max(processes, self._workers)
-        for entry, (tenant, announcer) in entries:
-            self._cursor = entry
-            if announcer.decode() != backend.process:
-                backend.remind(unquote(tenant.decode(), errors="surrogatepass"))
+        for index, entries in enumerate(streams):
+            for entry, (name, announcer) in entries:
+                self._cursors[index] = entry
+                if announcer.decode() != backend.process:
+                    backend.remind(*(unquote(part, errors="surrogatepass") for part in name.decode().split(":")))
 
     async def _follow_master(self) -> None:
         if self._link.up:
@@ -109,10 +104,14 @@ class RedisSync:
         backend.renewed = dict.fromkeys(backend.renewed, -UNLIMITED)
         for tenant in (*backend.billed, *self._told):
             backend.remind(tenant)
-        for state in reversed(self._states):  # an old snapshot lacks writes of any age
+        for state in reversed(self._states.tenants):  # an old snapshot lacks writes of any age
             if state.tally:
                 state.restored = False
                 backend.remind(state.tenant)
+        for user in reversed(self._states.users):
+            if user.restored:
+                user.restored = False
+                backend.remind(user.tenant, user.user)
 
     async def _renew(self) -> None:
         while stale := self._stale_reservations():
@@ -139,6 +138,15 @@ class RedisSync:
             restored = await self._restorer.restore(tenant, self._today())
             (self._told if restored else backend.billed).setdefault(tenant, steady_clock_ms())
             await asyncio.sleep(_RESTORE_PAUSE)
+
+    async def _reconcile_users(self) -> None:
+        """Apart from the tenants, who must not wait behind them."""
+        due = self._backend.users_due
+        for tenant, user in list(due):
+            if self._link.up:
+                del due[tenant, user]
+                await self._restorer.restore(tenant, self._today(), user)
+                await asyncio.sleep(_RESTORE_PAUSE)
 
 
 def _older(times: dict[str, int], before: int) -> list[str]:

@@ -4,8 +4,7 @@ from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from proxy.limits.model import TENANT_SCOPE, Claim, Decision, Kind, Measure, Meter, Reading, Verdict
-from proxy.limits.rules import is_spent, room, shortfall
-from proxy.limits.standing import SLOT_RETRY_MS, ceiling
+from proxy.limits.rules import is_spent, tightest_quota
 from proxy.refusal import Refusal
 from proxy.usage import money
 
@@ -16,30 +15,22 @@ _UNAVAILABLE_RETRY_MS = 1000
 def refusal_of(claim: Claim, decision: Decision) -> Refusal:
     pairs = list(zip(decision.meters, decision.readings, strict=True))
     if decision.verdict is Verdict.BUSY:
-        waits = [(_wait_ms(claim, meter, reading), meter) for meter, reading in pairs if meter.kind is not Kind.QUOTA]
-        return _busy(*max(waits, key=lambda wait: wait[0]))
+        return _busy(*max(zip(decision.waits_ms, decision.meters, strict=True), key=lambda wait: wait[0]))
     quotas = [(meter, reading) for meter, reading in pairs if meter.kind is Kind.QUOTA]
     if decision.verdict is Verdict.SPENT:
         spent = [pair for pair in quotas if is_spent(claim, *pair)] or quotas
         return _spent(*max(spent, key=lambda pair: _end_ms(pair[0])))
-    return _held(min(quotas, key=lambda pair: room(claim, pair[0], pair[0].limit - pair[1].used - pair[1].held))[0])
+    return _held(tightest_quota(claim, decision.meters, decision.readings))
 
 
 def never_fits(meter: Meter, needed: int) -> Refusal:
-    message = f"Request too large for {_title(meter)}: the limit is {meter.limit}, and it needs {needed}."
+    message = f"Request too large for {_title(meter)}: the limit is {meter.limit}, and it needs {needed} or more."
     return Refusal(429, "rate_limit_exceeded", message, error_type=_rate_type(meter), limit=meter.name, final=True)
 
 
 def unavailable(cause: str) -> Refusal:
     message = f"Your limits cannot be checked, because {cause}. Please try again shortly."
     return Refusal(503, "limits_unavailable", message, retry_after_ms=_UNAVAILABLE_RETRY_MS)
-
-
-def _wait_ms(claim: Claim, meter: Meter, reading: Reading) -> int:
-    short = shortfall(claim, meter, reading)
-    if short <= 0:
-        return 0
-    return SLOT_RETRY_MS if meter.kind is Kind.SLOTS else ceiling(short, meter.limit)
 
 
 def _busy(wait_ms: int, meter: Meter) -> Refusal:
@@ -70,6 +61,8 @@ def _held(quota: Meter) -> Refusal:
 def _title(meter: Meter) -> str:
     if meter.scope == TENANT_SCOPE:
         return meter.name
+    if meter.of_user:
+        return f"{meter.name} of this user"
     kind, _, name = meter.scope.partition(":")
     return f"{meter.name} on {kind} {unquote(name)}"
 

@@ -9,17 +9,21 @@ from proxy.limits.backend import Backend
 from proxy.limits.model import Claim, Decision, Subtotal, Verdict, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.refusals import unavailable
-from proxy.limits.tenant_state import Reservation, TenantState
+from proxy.limits.states import OwnerState, Reservation, TenantState, UserState
 from proxy.usage import Spending
 
 log = logging.getLogger(__name__)
 
 _LEDGER_TIMEOUT = 10
-_ATTEMPTS = 4  # Redis may leave, return or be emptied between a restore and the claim that follows it
+_ATTEMPTS = 6  # Redis may leave, return or be emptied between a restore and the claim that follows it
+
+_Found = list[tuple[Period, list[Subtotal]]]
 
 
 class SpendingSource(Protocol):
-    async def spending(self, tenant: str, since_ms: int) -> list[Spending]: ...
+    async def spending(self, tenant: str, since_ms: int, until_ms: int = ...) -> list[Spending]: ...
+
+    async def user_spending(self, tenant: str, user: str, since_ms: int, until_ms: int = ...) -> list[Spending]: ...
 
 
 class Restorer:
@@ -29,42 +33,79 @@ class Restorer:
 
     async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
         """The backend's answer, from a store that knows what is spent. Raises Refusal (503) if there is none."""
-        state, terms = reservation.state, reservation.terms
-        if terms.quotas and (state.restoring or not state.restored):
-            await self._restore_once(state, (terms.day, terms.month))
-        for _ in range(_ATTEMPTS):
-            decision = await self._backend.claim(reservation, claim)
-            if decision.verdict is not Verdict.UNRESTORED:
-                return decision
-            if not await self._restore_once(state, (terms.day, terms.month)):
-                break
+        state, user, terms = reservation.state, reservation.user, reservation.terms
+        if terms.periods and (state.restoring or not state.restored):
+            await self._restore_once(state, reservation)
+        # A user's subtotals are not whole until the ledger has been read, whatever the store knows.
+        unread = user if user and terms.user_periods and (user.restoring or not user.restored) else None
+        if unread is None or await self._restore_once(unread, reservation):
+            for _ in range(_ATTEMPTS):
+                decision = await self._backend.claim(reservation, claim)
+                if not decision.unrestored:
+                    return decision
+                owner = user if user and decision.verdict is Verdict.USER_UNRESTORED else state
+                if not await self._restore_once(owner, reservation):
+                    break
         raise unavailable("the ledger cannot be read")
 
-    async def restore(self, tenant: str, periods: Iterable[Period]) -> bool:
+    async def restore(self, tenant: str, periods: Iterable[Period], user: str = "") -> bool:
+        """Outside a request. Nothing is said of a user who has spent nothing."""
+        found = await self._read(tenant, user, periods)
+        for period, subtotals in found or ():
+            if subtotals or not user:
+                self._backend.restore(tenant, period, subtotals, user)
+        return found is not None
+
+    async def _read(self, tenant: str, user: str, periods: Iterable[Period]) -> _Found | None:
         try:
             async with asyncio.timeout(_LEDGER_TIMEOUT):
-                found = [(period, await self._ledger.spending(tenant, period.start_ms)) for period in periods]
+                return [(period, await self._subtotals(tenant, user, period)) for period in periods]
         except Exception:
             log.exception("Could not read from the ledger what tenant %r has spent", tenant)
-            return False
-        for period, spendings in found:
-            self._backend.restore(tenant, period, [_subtotal(spending) for spending in spendings])
-        return True
+            return None
 
-    async def _restore_once(self, state: TenantState, periods: Iterable[Period]) -> bool:
+    async def _subtotals(self, tenant: str, user: str, period: Period) -> list[Subtotal]:
+        if user:
+            return _by_tally(await self._ledger.user_spending(tenant, user, period.start_ms, period.end_ms))
+        return list(map(_subtotal, await self._ledger.spending(tenant, period.start_ms, period.end_ms)))
+
+    async def _restore_once(self, state: OwnerState, reservation: Reservation) -> bool:
         """Requests that come together share one reading of the ledger."""
         if state.restoring is None:
             state.restored = True  # before reading, so that a record written meanwhile can unset it
-            state.restoring = asyncio.create_task(self._restore_state(state, periods))
+            state.restoring = asyncio.create_task(self._restore_state(state, reservation))
         return await asyncio.shield(state.restoring)
 
-    async def _restore_state(self, state: TenantState, periods: Iterable[Period]) -> bool:
+    async def _restore_state(self, state: OwnerState, reservation: Reservation) -> bool:
+        periods = (reservation.terms.day, reservation.terms.month)
         try:
-            succeeded = await self.restore(state.tenant, periods)
+            if isinstance(state, UserState):
+                succeeded = await self._restore_user(state, reservation.state, periods)
+            else:
+                succeeded = await self.restore(state.tenant, periods)
             state.restored = state.restored and succeeded
             return succeeded
         finally:
             state.restoring = None
+
+    async def _restore_user(self, user: UserState, tenant: TenantState, periods: Iterable[Period]) -> bool:
+        tenant.reading_users = tenant.reading_users or asyncio.Lock()
+        async with tenant.reading_users:
+            found = await self._read(user.tenant, user.user, periods)
+        for period, subtotals in found or ():
+            if tenant.tally:
+                user.resume(tenant.tally.name, period, subtotals)
+            self._backend.restore(user.tenant, period, subtotals, user.user)
+        return found is not None
+
+
+def _by_tally(spendings: Iterable[Spending]) -> list[Subtotal]:
+    """A user's subtotals are over all keys and models."""
+    sums: dict[str, tuple[int, int]] = {}
+    for part in map(_subtotal, spendings):
+        tokens, cost = sums.get(part.tally, (0, 0))
+        sums[part.tally] = (tokens + part.tokens, cost + part.cost)
+    return [Subtotal(tally, "", "", tokens, cost) for tally, (tokens, cost) in sums.items()]
 
 
 def _subtotal(spending: Spending) -> Subtotal:

@@ -6,7 +6,7 @@ gets a part of what is free that shrinks as more requests are open, so that no h
 
 from collections.abc import Sequence
 
-from proxy.limits.model import MINUTE_MS, QUOTA, SLOTS, Claim, Meter, Reading, ResponseMode, Step, Verdict
+from proxy.limits.model import QUOTA, Claim, Meter, Reading, ResponseMode, Step, Verdict
 from proxy.usage import UNLIMITED
 
 # A non-stream is asked to come back later, rather than be capped below this by other requests' holds.
@@ -16,20 +16,17 @@ DECENT_SLICE = 128
 STREAM_SLICE = 1024  # output tokens that a stream holds at a time, far from a quota's end
 
 
-def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], others: int) -> tuple[Verdict, int]:
-    """The verdict and the output tokens granted, while the tenant has `others` other requests open."""
-    spread = 32 + 4 * others
-    margin = (spread, 2, 8 + others // 2)[claim.mode]  # a stream, capped, uncapped
-    busy, roomy = False, True
+def decide(
+    claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], busy: bool, tenants: int, users: int
+) -> tuple[Verdict, int]:
+    """The verdict and the output tokens granted, while the tenant and the user have so many other requests open."""
+    roomy = True
     for meter, reading in zip(meters, readings, strict=True):
-        if meter.kind is not QUOTA:
-            busy = busy or (claim.step is Step.ADMIT and shortfall(claim, meter, reading) > 0)
-            continue
-        if is_spent(claim, meter, reading):
-            return Verdict.SPENT, 0
-        fixed, unit = claim.demand(meter.measure)
-        comfortable = fixed * spread + unit * claim.most * margin
-        roomy = roomy and comfortable <= max(0, meter.limit - reading.used - reading.held)
+        if meter.kind is QUOTA:
+            if is_spent(claim, meter, reading):
+                return Verdict.SPENT, 0
+            free = max(0, meter.limit - reading.used - reading.held)
+            roomy = roomy and _comfortable(claim, meter, users if meter.of_user else tenants) <= free
     if busy:
         return Verdict.BUSY, 0
     if roomy:
@@ -37,19 +34,12 @@ def decide(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading], o
     if not claim.exact:
         return Verdict.RECOUNT, 0
     unspent, free = rooms(claim, meters, readings)
-    least, part = _portion(claim, unspent, free, others, spread)
+    others = users if tightest_quota(claim, meters, readings).of_user else tenants
+    least, part = _portion(claim, unspent, free, others)
     if least > free:
         may_wait = claim.step is Step.ADMIT or _oversized(claim, unspent - free, others)
         return Verdict.HELD if may_wait else Verdict.SPENT, 0
     return Verdict.GRANTED, min(max(part, least), claim.most)
-
-
-def shortfall(claim: Claim, meter: Meter, reading: Reading) -> int:
-    """How far a rate or the slots are from admitting the claim, in the reading's units."""
-    if meter.kind is SLOTS:
-        return reading.held + 1 - meter.limit
-    wanted = min(claim.rate_use.of(meter.measure), meter.limit)
-    return reading.used - (meter.limit - wanted) * MINUTE_MS if wanted else 0
 
 
 def is_spent(claim: Claim, quota: Meter, reading: Reading) -> bool:
@@ -72,15 +62,41 @@ def rooms(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading]) ->
     for meter, reading in zip(meters, readings, strict=True):
         if meter.kind is QUOTA:
             unspent = min(unspent, room(claim, meter, meter.limit - reading.used, alone=True))
-            free = min(free, room(claim, meter, meter.limit - reading.used - reading.held, alone=not reading.held))
+            free = min(free, _free_room(claim, meter, reading))
     return unspent, free
 
 
-def _portion(claim: Claim, unspent: int, free: int, others: int, spread: int) -> tuple[int, int]:
+def tightest_quota(claim: Claim, meters: Sequence[Meter], readings: Sequence[Reading]) -> Meter:
+    quotas = [(meter, reading) for meter, reading in zip(meters, readings, strict=True) if meter.kind is QUOTA]
+    return min(quotas, key=lambda pair: _free_room(claim, *pair))[0]
+
+
+def _free_room(claim: Claim, quota: Meter, reading: Reading) -> int:
+    return room(claim, quota, quota.limit - reading.used - reading.held, alone=not reading.held)
+
+
+def _comfortable(claim: Claim, quota: Meter, others: int) -> int:
+    """With less than this free, the quota is tight for the claim.
+
+    A prompt's upper bound is already about four times its length, so it needs a smaller factor than the output.
+    """
+    fixed, unit = claim.demand(quota.measure)
+    factor = (_spread(others), 2, 8 + others // 2)[claim.mode]  # a stream, capped, uncapped
+    return fixed * (4 + others) + unit * claim.most * factor
+
+
+def _spread(others: int) -> int:
+    """A stream takes this fraction of what is free at a time."""
+    return 32 + 4 * others
+
+
+def _portion(claim: Claim, unspent: int, free: int, others: int) -> tuple[int, int]:
     """The least that is worth granting, and this claim's fair part of what is free."""
     if claim.mode is ResponseMode.STREAM:
         decent = min(DECENT_SLICE, claim.most, unspent) if claim.step is Step.ADMIT else 0
-        return max(claim.least, decent), claim.least + (free - claim.least) // spread
+        return max(claim.least, decent), claim.least + (free - claim.least) // _spread(others)
+    if claim.step is Step.EXTEND:  # a whole answer that is still alone gets all that is left
+        return claim.least, free if free == unspent else 0
     if claim.mode is ResponseMode.CAPPED and claim.most <= unspent:
         return claim.most, claim.most
     return max(claim.least, min(DECENT_ANSWER, claim.most, unspent)), free // (4 + 4 * others)

@@ -8,16 +8,16 @@ from proxy.limits.model import (
     MINUTE_MS,
     OUTPUT,
     REQUESTS,
+    SLOT_RETRY_MS,
     SLOTS,
     Decision,
     Meter,
     RateUse,
     Reading,
+    ceiling,
 )
 from proxy.refusal import Headroom, Standing
 from proxy.usage import Tariff
-
-SLOT_RETRY_MS = 1000
 
 
 class Gauge(Struct, frozen=True, gc=False):
@@ -73,10 +73,6 @@ def standing_of(readout: list[Gauge], tariff: Tariff) -> Standing:
     if slots and (requests is None or not slots.remaining):
         requests = _tighter(requests, slots)
     return Standing(requests, tokens, input_tokens, output_tokens)
-
-
-def ceiling(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 def _tighter(one: Headroom | None, other: Headroom) -> Headroom:

@@ -1,11 +1,11 @@
-"""The meters that apply to a request: its tenant's, its key's and its model's, on the day it began."""
+"""The meters that apply to a request: its tenant's, its key's, its model's and its user's, on the day it began."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits.model import TENANT_SCOPE, Kind, Measure, Meter, key_scope, model_scope
+from proxy.limits.model import TENANT_SCOPE, USER_SCOPE, Kind, Measure, Meter, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.usage import PICOS
 
@@ -29,7 +29,10 @@ class Terms:
     month: Period
     meters: tuple[Meter, ...]
     quotas: tuple[Meter, ...] = ()
-    periods: frozenset[Period] = frozenset()  # of the quotas
+    periods: frozenset[Period] = frozenset()  # of the quotas, less the user's
+    user_periods: frozenset[Period] = frozenset()
+    tenant_meters: tuple[Meter, ...] = ()  # the key's and the model's too
+    user_meters: tuple[Meter, ...] = ()
     rates: tuple[Meter, ...] = ()
     prompt_rate: Meter | None = None  # the lowest rate that a prompt counts against
     output_rate: Meter | None = None
@@ -37,7 +40,10 @@ class Terms:
 
     def __post_init__(self) -> None:
         self.quotas = tuple(meter for meter in self.meters if meter.kind is Kind.QUOTA)
-        self.periods = frozenset(quota.period for quota in self.quotas if quota.period)
+        self.tenant_meters = tuple(meter for meter in self.meters if not meter.of_user)
+        self.user_meters = tuple(meter for meter in self.meters if meter.of_user)
+        self.periods = frozenset(meter.period for meter in self.tenant_meters if meter.period)
+        self.user_periods = frozenset(meter.period for meter in self.user_meters if meter.period)
         self.rates = tuple(meter for meter in self.meters if meter.kind is Kind.RATE)
         self.prompt_rate = self._lowest_rate(Measure.INPUT)
         self.output_rate = self._lowest_rate(Measure.OUTPUT)
@@ -50,22 +56,24 @@ class Terms:
         return min(rates, key=lambda meter: meter.limit, default=None)
 
 
-def terms_of(caller: Caller, models: Iterable[str], day: Period, month: Period) -> Terms:
+def terms_of(caller: Caller, models: Iterable[str], day: Period, month: Period, has_user: bool = False) -> Terms:
     scopes = [(TENANT_SCOPE, caller.limits), (key_scope(caller.key_id), caller.key_limits)]
     scopes += [(model_scope(model), caller.model_limits.get(model)) for model in models]
+    scopes += [(USER_SCOPE, caller.user_limits)] if has_user else []
     meters = (meter for scope, limits in scopes if limits for meter in _meters(scope, limits, day, month))
     return Terms(caller.tenant, day, month, tuple(meters))
 
 
 def _meters(scope: str, limits: Limits, day: Period, month: Period) -> Iterator[Meter]:
+    of_user = scope == USER_SCOPE
     for name, (kind, measure) in _LIMITS.items():
         if (limit := getattr(limits, name)) is None:
             continue
         if kind is not Kind.QUOTA:
-            yield Meter(f"{name}:{scope}", name, scope, kind, measure, limit)
+            yield Meter(f"{name}:{scope}", name, scope, kind, measure, limit, None, of_user)
             continue
         if measure is Measure.COST:
             numerator, denominator = limit.as_integer_ratio()
             limit = numerator * PICOS // denominator
         period = day if name.endswith("_day") else month
-        yield Meter(f"{name}:{scope}:{period.name}", name, scope, kind, measure, limit, period)
+        yield Meter(f"{name}:{scope}:{period.name}", name, scope, kind, measure, limit, period, of_user)

@@ -4,8 +4,9 @@ from pathlib import Path
 import aiohttp
 import pytest
 
+from proxy.limits import admission
 from tests.support.crowd import PRICE
-from tests.support.replica import PATIENT, StartReplica, replicas
+from tests.support.replica import PATIENT, Clock, StartReplica, replicas
 
 
 @pytest.fixture
@@ -13,6 +14,29 @@ async def start_replica(tmp_path: Path, parts: object) -> AsyncIterator[StartRep
     """It asks for `parts` so as to close before the servers do."""
     async with replicas(tmp_path) as start:
         yield start
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture(params=["memory", "redis"])
+def store(request):
+    if request.param == "memory":
+        return {}
+    return {"redis": {"url": request.getfixturevalue("redis_server").url, "timeout": PATIENT, "lease": 600}}
+
+
+@pytest.fixture
+async def replica(store, start_replica, clock):
+    return await start_replica(clock=clock, **store)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """No request waits for others' holds to settle."""
+    monkeypatch.setattr(admission, "STALL_SECONDS", 0)
 
 
 @pytest.fixture

@@ -9,36 +9,15 @@ import pytest
 
 from proxy.caller import Caller
 from proxy.config import Limits
-from proxy.limits import Estimated, headroom_reporter, tenant_state
+from proxy.limits import Estimated, headroom_reporter
 from proxy.limits import hold as holds
 from proxy.limits.periods import Calendar
 from proxy.refusal import Headroom, Refusal
 from proxy.usage import PICOS, UNLIMITED, Tariff
 from tests.support import eventually_async
-from tests.support.replica import PATIENT, Clock, acme
+from tests.support.replica import acme, refused
 
-
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture(params=["memory", "redis"])
-def store(request):
-    if request.param == "memory":
-        return {}
-    return {"redis": {"url": request.getfixturevalue("redis_server").url, "timeout": PATIENT, "lease": 600}}
-
-
-@pytest.fixture
-async def replica(store, start_replica, clock):
-    return await start_replica(clock=clock, **store)
-
-
-async def refused(attempt) -> Refusal:
-    with pytest.raises(Refusal) as caught:
-        await attempt
-    return caught.value
+pytestmark = pytest.mark.usefixtures("impatient")
 
 
 async def test_a_caller_with_no_limits_is_left_alone(replica):
@@ -239,15 +218,16 @@ async def test_a_quota_that_is_only_held_is_not_refused_for_good(replica):
     [
         (1_000, {"stream": False, "cap": 32_000}, 990),
         (1_000, {"stream": False, "cap": 32_000, "choices": 4}, 247),
-        (1_000, {"stream": False, "cap": 100}, 100),
+        (300, {"stream": False, "cap": 100}, 100),
+        (1_000, {"stream": False, "cap": 100}, None),
         (1_000, {"stream": False}, 990),
         (1_000, {"stream": False, "cap": -1}, 990),
         (1_000, {"stream": False, "cap": 10**30}, 990),
         (1_000, {"stream": False, "choices": 0}, None),
-        (100_010, {"stream": False, "context_window": 131_072}, 25_000),
+        (100_010, {"stream": False, "context_window": 131_072}, 100_000),
         (3_000, {"stream": False, "context_window": 2_048}, 2_022),
         (300_000, {"stream": False}, None),
-        (30_010, {"stream": False, "cap": 32_000}, 7_500),
+        (30_010, {"stream": False, "cap": 32_000}, 30_000),
         (1_000, {"cap": 32_000}, 990),
         (1_000, {"cap": 100}, None),
         (1_000, {"context_window": 8_192}, 990),
@@ -313,17 +293,18 @@ async def test_spent_quota_survives_a_restart(replica, store, start_replica, clo
     assert await again.left(caller) == 500
 
 
-async def test_tenants_beyond_the_bound_are_dropped_but_not_what_they_spent(replica, monkeypatch):
-    monkeypatch.setattr(tenant_state, "MAX_TENANTS", 5)
+async def test_tenants_beyond_the_bound_are_dropped_but_not_what_they_spent(replica):
+    tenants = replica.limiter._states.tenants
+    tenants.most = 5
     caller, busy = acme(tokens_per_month=1_000), replace(acme(concurrent_requests=1), tenant="busy")
     await replica.begin(busy)
     for spent in (100, 200):
         await replica.use(caller, 100)
         for number in range(12):
             await replica.use(replace(caller, tenant=f"passer-by {number}"), 20)
-        assert replica.limiter._states.get("acme") is None
+        assert tenants.get("acme") is None
         assert await replica.left(caller) == 1_000 - spent
-    assert len(list(replica.limiter._states)) == 5
+    assert len(list(tenants)) == 5
     await refused(replica.begin(busy))
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from proxy.caller import Caller
 from proxy.config import Limits, Redis
 from proxy.limits import RedisLink
+from proxy.limits.claims import least_claim
 from proxy.limits.memory import MemoryStore
 from proxy.limits.model import (
     MINUTE_MS,
@@ -32,6 +33,8 @@ from tests.support.replica import PATIENT, Clock
 
 LEASE_MS = 15_000
 PRICE = 700_000_000_003  # picos a token, so that sums soon pass 2^53
+USERS = ("ann", "b:{o}b")
+USER_LIMITS = Limits(requests_per_minute=4, tokens_per_minute=3_000, concurrent_requests=3, tokens_per_day=6_000)
 
 
 @dataclass
@@ -52,7 +55,7 @@ class Machine:
         self.calendar = Calendar("UTC")
         self.open: dict[str, Open] = {}
         self.ended: list[tuple[str, Open, Charge]] = []
-        self.ledger: dict[str, dict[tuple[str, str, str], Subtotal]] = {}
+        self.ledger: dict[tuple[str, str], dict[tuple[str, ...], Subtotal]] = {}  # by period and user
         self.verdicts: Counter[tuple[Step, Verdict]] = Counter()
         self.admissions: list[int] = []
         self.numbers = iter(range(10**9))
@@ -64,17 +67,20 @@ class Machine:
             cost_per_month=Decimal(["25000.000000000001", "1000000000000"][seed % 2]),
         )
 
-    def terms(self, key: str, model: str) -> Terms:
+    def terms(self, key: str, model: str, user: str) -> Terms:
         key_limits = Limits(input_tokens_per_minute=2_000, tokens_per_month=15_000) if key == "k2" else None
         model_limits = {"big": Limits(output_tokens_per_minute=1_500, cost_per_day=Decimal(4_000))}
-        caller = Caller(self.tenant, key, self.limits, key_limits, model_limits)
-        return terms_of(caller, [model], *self.calendar.at(self.clock.now))
+        caller = Caller(self.tenant, key, self.limits, key_limits, model_limits, user_limits=USER_LIMITS)
+        return terms_of(caller, [model], *self.calendar.at(self.clock.now), has_user=bool(user))
 
     async def ask(self, terms: Terms, request: str, claim: Claim) -> Decision:
         decision = self.memory.claim(terms, request, claim)
         assert self.redis.decision(terms, await self.link.send(self.redis.claim(terms, request, claim))) == decision
         self.verdicts[claim.step, decision.verdict] += 1
         return decision
+
+    async def peek(self, terms: Terms, user: str) -> Decision:
+        return await self.ask(terms, "", Claim(Step.PEEK, user=user))
 
     async def charge(self, terms: Terms, request: str, charge: Charge) -> None:
         self.memory.settle(terms, request, charge)
@@ -90,7 +96,12 @@ class Machine:
         )
         if self.random.random() < 0.3:
             claim = replace(claim, doubt_tokens=prompt // 2, doubt_cost=claim.prompt_cost // 2)
-        terms, request = self.terms(key, model), f"r{next(self.numbers)}"
+        user = pick(["", "", *USERS])
+        claim = replace(claim, longest_answer=most, requester=self.random.randrange(6), user=user)
+        terms, request = self.terms(key, model, user), f"r{next(self.numbers)}"
+        if self.random.random() < 0.2:
+            check = await self.ask(terms, "", least_claim(claim.requester, user))
+            assert (await self.peek(terms, user)).readings == check.readings, "a check consumes nothing"
         decision = await self.ask(terms, request, claim)
         if decision.verdict is Verdict.GRANTED:
             self.open[request] = Open(terms, key, model, claim, decision.output, self.clock.now + LEASE_MS)
@@ -99,7 +110,7 @@ class Machine:
             if self.random.random() < 0.2:  # the reply was lost
                 assert (await self.ask(terms, request, claim)).output == decision.output
         else:
-            after = await self.ask(terms, "", Claim(Step.PEEK))
+            after = await self.peek(terms, user)
             assert after.readings == decision.readings, "a refusal consumes nothing"
 
     async def extend(self) -> None:
@@ -122,28 +133,34 @@ class Machine:
         held = self.open.pop(request)
         claim, output = held.claim, self.random.randrange(min(held.output, 1_500) + 20)
         tokens, cost = claim.prompt_tokens + output, claim.prompt_cost + output * claim.output_price
-        index, subtotals = (self.random.choice("ab"), f"key:{held.key}", f"model:{held.model}"), []
-        for period in (held.terms.day, held.terms.month):
-            rows = self.ledger.setdefault(period.name, {})
-            old = rows.get(index, Subtotal(*index, 0, 0))
-            rows[index] = Subtotal(*index, old.tokens + tokens, old.cost + cost)
-            subtotals.append(rows[index])
-        charge = Charge(RateUse(1, claim.prompt_tokens, output), tuple(subtotals))
+        tally = self.random.choice("ab")
+
+        def recorded(user: str, *index: str) -> tuple[Subtotal, ...]:
+            periods = [self.ledger.setdefault((each.name, user), {}) for each in (held.terms.day, held.terms.month)]
+            for rows in periods:
+                old = rows.get(index, Subtotal(*index, 0, 0))
+                rows[index] = Subtotal(*index, old.tokens + tokens, old.cost + cost)
+            return tuple(rows[index] for rows in periods)
+
+        subtotals = recorded("", tally, f"key:{held.key}", f"model:{held.model}")
+        user_subtotals = recorded(claim.user, tally, "", "") if claim.user else None
+        charge = Charge(RateUse(1, claim.prompt_tokens, output), subtotals, claim.user, user_subtotals)
         await self.charge(held.terms, request, charge)
         self.ended.append((request, held, charge))
 
     async def repeat_the_past(self) -> None:
         request, held, charge = self.random.choice(self.ended)
-        before = await self.ask(held.terms, "", Claim(Step.PEEK))
+        before = await self.peek(held.terms, held.claim.user)
         await self.charge(held.terms, request, charge)
         await self.ask(held.terms, request, replace(held.claim, step=self.random.choice([Step.ADMIT, Step.RENEW])))
-        assert await self.ask(held.terms, "", Claim(Step.PEEK)) == before
+        assert await self.peek(held.terms, held.claim.user) == before
 
     async def restore(self) -> None:
-        for period in self.calendar.at(self.clock.now):
-            rows = list(self.ledger.get(period.name, {}).values())
-            first = self.memory.restore(self.tenant, period, rows)
-            assert await self.link.send(self.redis.restore(self.tenant, period, rows)) == first
+        for user in ("", *USERS[: self.random.randrange(3)]):
+            for period in self.calendar.at(self.clock.now):
+                rows = list(self.ledger.get((period.name, user), {}).values())
+                first = self.memory.restore(self.tenant, period, rows, user)
+                assert await self.link.send(self.redis.restore(self.tenant, period, rows, user)) == first
 
     async def wait(self) -> None:
         self.clock.now += self.random.choice([1, 7, 300, 2_000, 2_000, 9_000, 20_000])
@@ -164,17 +181,19 @@ class Machine:
                 assert reading.held < meter.limit
 
     async def check(self) -> None:
-        decision = await self.ask(self.terms("k2", "big"), "", Claim(Step.PEEK))
+        user = self.random.choice(USERS)
+        decision = await self.peek(self.terms("k2", "big", user), user)
         live = [held for held in self.open.values() if held.expires > self.clock.now]
         for meter, reading in zip(decision.meters, decision.readings, strict=True):
-            holders = [held for held in live if meter in held.terms.meters]
+            owner = user if meter.of_user else ""
+            holders = [held for held in live if meter in held.terms.meters and owner in ("", held.claim.user)]
             if meter.kind is Kind.SLOTS:
                 assert reading.held == len(holders)
             elif meter.kind is Kind.QUOTA:
                 demands = [(held.claim.demand(meter.measure), held.output) for held in holders]
                 assert reading.held == sum(fixed + unit * output for (fixed, unit), output in demands)
-                rows = self.ledger.get(meter.period.name, {})
-                billed = [row for index, row in rows.items() if meter.scope in ("tenant", *index)]
+                rows = self.ledger.get((meter.period.name, owner), {})
+                billed = [row for index, row in rows.items() if meter.scope in ("tenant", "user", *index)]
                 assert reading.used == sum(row.cost if meter.measure is Measure.COST else row.tokens for row in billed)
         for span in (1_000, MINUTE_MS):
             admitted = sum(at >= self.clock.now - span for at in self.admissions)
@@ -182,7 +201,7 @@ class Machine:
 
     async def step(self) -> None:
         moves = [self.admit] * 8 + [self.wait] * 2 + [self.restore]
-        moves += [self.extend] * 3 + [self.renew] + [self.settle] * 3 if self.open else []
+        moves += [self.extend] * 5 + [self.renew] + [self.settle] * 3 if self.open else []
         moves += [self.repeat_the_past] if self.ended else []
         await self.random.choice(moves)()
         await self.check()
@@ -202,5 +221,7 @@ async def test_both_stores_give_the_same_answers_and_keep_the_invariants(redis_s
     await link.close()
 
     assert all(verdicts[Step.ADMIT, verdict] > 5 for verdict in Verdict), verdicts
-    assert all(verdicts[Step.EXTEND, verdict] > 5 for verdict in (Verdict.GRANTED, Verdict.SPENT, Verdict.HELD))
+    assert all(verdicts[Step.EXTEND, verdict] > 5 for verdict in (Verdict.GRANTED, Verdict.SPENT, Verdict.HELD)), (
+        verdicts
+    )
     assert largest_sum > 2**53

@@ -6,11 +6,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from proxy import config
 from proxy.caller import Caller
 from proxy.ledger import Ledger
 from proxy.limits import Ask, Hold, Limiter
 from proxy.limits.periods import Calendar, wall_clock_ms
+from proxy.refusal import Refusal
 from proxy.usage import Outcome, Record, Tariff, Usage
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import eventually_async
@@ -35,6 +38,12 @@ def spent_key(tenant: str = "acme") -> str:
     return f"tallygate:v1:{{{tenant}}}:spent:{Calendar('UTC').at(wall_clock_ms())[1].name}"
 
 
+async def refused(attempt: Awaitable[object]) -> Refusal:
+    with pytest.raises(Refusal) as caught:
+        await attempt
+    return caught.value
+
+
 class Request:
     def __init__(self, replica: "Replica", ask: Ask, hold: Hold) -> None:
         self.replica, self.ask, self.hold = replica, ask, hold
@@ -56,6 +65,7 @@ class Request:
             completion_tokens=output,
             cost_picos=ask.tariff.cost(Usage(ask.prompt_likely, output)),
             tally=self.hold.tally,
+            user=ask.user,
         )
 
     def finish(self, output: int) -> None:

@@ -1,9 +1,10 @@
--- KEYS: processes, restored. ARGV: this process, the lease in ms, the last entry that it has read.
--- The reply: 1 if the process was not listed, the number of live processes, and the next entries.
+-- KEYS: processes, restored, restored-users. ARGV: this process, the lease in ms, the last entry that it read of each.
+-- The reply: 1 if the process was not listed, the number of live processes, and the next entries of each.
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
 local unlisted = redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
-local entries = redis.call('XRANGE', KEYS[2], '(' .. ARGV[3], '+', 'COUNT', 500)
-return {unlisted, redis.call('ZCARD', KEYS[1]), entries}
+local tenants = redis.call('XRANGE', KEYS[2], '(' .. ARGV[3], '+', 'COUNT', 500)
+local users = redis.call('XRANGE', KEYS[3], '(' .. ARGV[4], '+', 'COUNT', 500)
+return {unlisted, redis.call('ZCARD', KEYS[1]), tenants, users}

@@ -1,4 +1,5 @@
--- One tenant's rates, leases and spending: _TenantMeters and _Spent in memory.py. docs/limits.md describes the keys.
+-- The rates, leases and spending of an owner, which is a tenant or one of its users: owner_meters.py.
+-- docs/redis.md describes the keys.
 
 local MINUTE_MS = 60000
 local IDLE_SECONDS = 3600
@@ -11,12 +12,33 @@ local function clock(injected)
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
-local function meters_of(json)
+-- KEYS: the tenant's state, leases, request, day and month; then, with a user, its state, leases, day and month, and
+-- the list of the tenant's users' keys.
+local function owners_of(user)
+  local owners = {{state = KEYS[1], leases = KEYS[2], spent = {KEYS[4], KEYS[5]}, meters = {}}}
+  if user ~= '' then owners[2] = {state = KEYS[6], leases = KEYS[7], spent = {KEYS[8], KEYS[9]}, meters = {}} end
+  return owners
+end
+
+local function meters_of(json, owners)
   local meters = cjson.decode(json)
   for index, m in ipairs(meters) do
-    meters[index] = {key = m[1], kind = m[2], measure = m[3], limit = m[4], scope = m[5], period = m[6]}
+    local owner = owners[m[5] == 'user' and 2 or 1]
+    meters[index] = {key = m[1], kind = m[2], measure = m[3], limit = m[4], scope = m[5], period = m[6], owner = owner}
+    table.insert(owner.meters, meters[index])
   end
   return meters
+end
+
+-- Lists these keys of a user as just used, and deletes the least recently used beyond `most`.
+local function note_user_keys(list, keys, most, now)
+  for _, key in ipairs(keys) do
+    redis.call('ZADD', list, now, key)
+  end
+  redis.call('EXPIRE', list, SPENT_SECONDS[2])
+  for _ = 1, math.min(redis.call('ZCARD', list) - most, SWEPT) do
+    redis.call('DEL', redis.call('ZPOPMIN', list)[1])
+  end
 end
 
 local function amount_of(rate_use, measure)
@@ -25,22 +47,22 @@ local function amount_of(rate_use, measure)
   return measure == 'input' and rate_use[2] or rate_use[3]
 end
 
-local function unrefilled(state, rate, now)
-  local stored = redis.call('HGET', state, 'rate:' .. rate.key)
+local function unrefilled(rate, stored, now)
   if not stored then return 0 end
   local used, at = stored:match('(%d+) (%d+)')
   return math.max(0, used - math.max(0, now - at) * rate.limit)
 end
 
-local function take(state, meters, before, after, now)
-  for _, meter in ipairs(meters) do
+local function take(owner, before, after, now)
+  for _, meter in ipairs(owner.meters) do
     local more = meter.kind == 'rate' and amount_of(after, meter.measure) - amount_of(before, meter.measure) or 0
     if more ~= 0 then
-      local used = math.max(0, (meter.used or unrefilled(state, meter, now)) + more * MINUTE_MS)
-      redis.call('HSET', state, 'rate:' .. meter.key, string.format('%.0f %.0f', used, now))
+      local field = 'rate:' .. meter.key
+      local used = meter.used or unrefilled(meter, redis.call('HGET', owner.state, field), now)
+      redis.call('HSET', owner.state, field, string.format('%.0f %.0f', math.max(0, used + more * MINUTE_MS), now))
     end
   end
-  redis.call('EXPIRE', state, IDLE_SECONDS)
+  redis.call('EXPIRE', owner.state, IDLE_SECONDS)
 end
 
 local function lease_of(state, request)
@@ -73,7 +95,7 @@ end
 
 -- A subtotal is {tally, key scope, model scope, tokens, cost}. Only what is new in it reaches the totals.
 local function merge(spent, subtotal)
-  local scopes = {'tenant', subtotal[2], subtotal[3]}
+  local scopes = subtotal[2] == '' and {'user'} or {'tenant', subtotal[2], subtotal[3]}
   local name = table.concat(subtotal, ':', 1, 3)
   local fields = {'tokens:tally:' .. name, 'cost:tally:' .. name}
   for _, scope in ipairs(scopes) do

@@ -1,8 +1,8 @@
 -- Whether a claim fits, and how much of it: rules.py, which explains it. Each meter carries its own reading.
 
-local PEEK, ADMIT, RENEW = 0, 1, 3
+local PEEK, ADMIT, EXTEND, RENEW, CHECK = 0, 1, 2, 3, 4
 local STREAM, CAPPED = 0, 1
-local GRANTED, BUSY, SPENT, HELD, RECOUNT, UNRESTORED = 0, 1, 2, 3, 4, 5
+local GRANTED, BUSY, SPENT, HELD, RECOUNT, UNRESTORED, USER_UNRESTORED = 0, 1, 2, 3, 4, 5, 6
 local DECENT_ANSWER, DECENT_SLICE, STREAM_SLICE = 2048, 128, 1024
 
 local function demand(claim, quota)
@@ -17,18 +17,22 @@ local function room(claim, quota, amount, alone)
   return unit > 0 and math.floor((amount - fixed) / unit) or math.huge
 end
 
-local function is_busy(claim, meter)
-  local limit = tonumber(meter.limit)
-  if meter.kind == 'slots' then return approximately(meter.held) >= limit end
-  local wanted = math.min(amount_of(claim.rate_use, meter.measure), limit)
-  return wanted > 0 and meter.used > (limit - wanted) * MINUTE_MS
+local function spread(others)
+  return 32 + 4 * others
 end
 
-local function portion(claim, unspent, free, others, spread)
+local function comfortable(claim, quota, others)
+  local fixed, unit = demand(claim, quota)
+  local factor = claim.mode == STREAM and spread(others) or claim.mode == CAPPED and 2 or 8 + math.floor(others / 2)
+  return fixed * (4 + others) + unit * claim.most * factor
+end
+
+local function portion(claim, unspent, free, others)
   if claim.mode == STREAM then
     local decent = claim.step == ADMIT and math.min(DECENT_SLICE, claim.most, unspent) or 0
-    return math.max(claim.least, decent), claim.least + math.floor((free - claim.least) / spread)
+    return math.max(claim.least, decent), claim.least + math.floor((free - claim.least) / spread(others))
   end
+  if claim.step == EXTEND then return claim.least, free == unspent and free or 0 end
   if claim.mode == CAPPED and claim.most <= unspent then return claim.most, claim.most end
   return math.max(claim.least, math.min(DECENT_ANSWER, claim.most, unspent)), math.floor(free / (4 + 4 * others))
 end
@@ -37,27 +41,24 @@ local function oversized(claim, held, others)
   return held > others * (claim.prompt_tokens + math.min(math.floor(claim.least * 3 / 2), STREAM_SLICE))
 end
 
-local function decide(claim, meters, others)
-  local spread = 32 + 4 * others
-  local margin = claim.mode == STREAM and spread or claim.mode == CAPPED and 2 or 8 + math.floor(others / 2)
-  local busy, roomy, unspent, free = false, true, math.huge, math.huge
+local function decide(claim, meters, busy)
+  local roomy, unspent, free, others = true, math.huge, math.huge, nil
   for _, meter in ipairs(meters) do
-    if meter.kind ~= 'quota' then
-      busy = busy or (claim.step == ADMIT and is_busy(claim, meter))
-    else
+    if meter.kind == 'quota' then
       local left = excess(wide(meter.limit), meter.used)
       local unheld = approximately(excess(left, meter.held))
       local affordable = room(claim, meter, approximately(left), true)
       if (claim.exact or is_zero(left)) and affordable < claim.least then return SPENT, 0 end
-      local fixed, unit = demand(claim, meter)
-      roomy = roomy and fixed * spread + unit * claim.most * margin <= unheld
-      unspent, free = math.min(unspent, affordable), math.min(free, room(claim, meter, unheld, is_zero(meter.held)))
+      roomy = roomy and comfortable(claim, meter, meter.owner.others) <= unheld
+      local free_room = room(claim, meter, unheld, is_zero(meter.held))
+      if not others or free_room < free then free, others = free_room, meter.owner.others end
+      unspent = math.min(unspent, affordable)
     end
   end
   if busy then return BUSY, 0 end
   if roomy then return GRANTED, claim.most end
   if not claim.exact then return RECOUNT, 0 end
-  local least, part = portion(claim, unspent, free, others, spread)
+  local least, part = portion(claim, unspent, free, others)
   if least > free then return (claim.step == ADMIT or oversized(claim, unspent - free, others)) and HELD or SPENT, 0 end
   return GRANTED, math.min(math.max(part, least), claim.most)
 end
