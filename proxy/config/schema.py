@@ -135,6 +135,7 @@ class Plan(Section):
 
     limits: Limits | None = None
     model_limits: dict[Name, Limits] = Field(default_factory=dict)
+    user_limits: Limits | None = None
     models: Names | None = None
     observe_only: Flag | None = None
     prepaid: Flag | None = None

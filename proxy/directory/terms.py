@@ -19,6 +19,7 @@ def assemble(name: str, own: Tenant, plan: Plan, config: Config, raises: Iterabl
         tenant=name,
         limits=_merged(plan.limits, own.limits, *raises),
         model_limits=plan.model_limits | model_limits,
+        user_limits=_merged(plan.user_limits, own.user_limits),
         models=None if models is None else frozenset(models),
         observe_only=bool(_first_set(own.observe_only, plan.observe_only, config.observe_only)),
         prepaid=bool(_first_set(own.prepaid, plan.prepaid)),
