@@ -3,7 +3,7 @@
 A GET needs any admin key, and every other method an owner's.
 """
 
-from proxy.admin import keys, tenants
+from proxy.admin import credit, keys, tenants, webhooks
 from proxy.admin.route import Route
 
 _OURS = "/v1/tallygate"
@@ -22,4 +22,10 @@ ROUTES = [
     Route("GET", f"{_TENANT}/keys/{{id}}", keys.get_key),
     Route("DELETE", f"{_TENANT}/keys/{{id}}", keys.revoke_key),
     Route("POST", f"{_TENANT}/keys/{{id}}/rotate", keys.rotate_key),
+    Route("GET", f"{_TENANT}/balance", credit.get_balance),
+    Route("GET", f"{_TENANT}/credits", credit.list_credits),
+    Route("POST", f"{_TENANT}/credits", credit.add_credit),
+    Route("GET", f"{_OURS}/webhooks", webhooks.list_webhooks),
+    Route("GET", f"{_OURS}/webhooks/{{name}}/events", webhooks.list_deliveries),
+    Route("POST", f"{_OURS}/webhooks/{{name}}/events/{{id}}/resend", webhooks.resend),
 ]

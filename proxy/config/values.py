@@ -8,7 +8,7 @@ import base64
 import re
 from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
@@ -212,6 +212,8 @@ def _tenant_key(value: object) -> str:
 def _moment(value: object, days_on: int) -> datetime:
     """A bare date means the midnight this many days on. The result is naive if no offset was written."""
     written = re.sub(r"\s*(UTC|GMT|Z)$", "+00:00", text(value).upper())
+    if re.fullmatch(r"[1-9][0-9]{9}", written):  # Unix seconds, as the management API gives times
+        return datetime.fromtimestamp(int(written), UTC)
     if match := re.match(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", written):
         written = f"{match[1]}-{match[2]:0>2}-{match[3]:0>2}{written[match.end() :]}"
     try:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from aiohttp import web
 
 from proxy.caller import Caller
-from proxy.endpoints import count_tokens, limits, models, stored, usage_api
+from proxy.endpoints import balance, count_tokens, limits, models, stored, usage_api
 from proxy.services import Services
 
 Endpoint: TypeAlias = Callable[[web.BaseRequest, Caller, Services], Awaitable[web.StreamResponse]]
@@ -22,4 +22,5 @@ BY_NAME: dict[str, Endpoint] = {
     "transcriptions_usage": usage_api.audio_transcriptions,
     "costs": usage_api.costs,
     "limits": limits.limits,
+    "balance": balance.balance,
 }

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from proxy.config import Config
@@ -122,6 +122,11 @@ class Ledger:
             lambda now, backlog: now.credit_spending(tenant, tallies_since_ms, backlog, self.origin)
         )
         return CreditHistory(found, complete)
+
+    async def credit_spent(self, asker: str, tenants: Sequence[str]) -> dict[str, dict[int, int]]:
+        """A report that includes the backlog, so that a balance shows the request that has just ended."""
+        backlog = list(self._backlog.records)
+        return await self.report(asker, lambda snapshot: snapshot.credit_spent(tenants, backlog))
 
     async def report(self, asker: str, question: Callable[[Snapshot], T]) -> T:
         """Put a question to a snapshot, in a thread. No one asker can fill the queue."""

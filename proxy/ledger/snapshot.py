@@ -135,11 +135,16 @@ class Snapshot:
             groups[origin, record.tally, record.key_id, record.model].add(spent)
         return [_spending(key, totals) for key, totals in groups.items()]
 
-    def credit_spent(self, tenants: Sequence[str] | None = None) -> dict[str, dict[int, int]]:
+    def credit_spent(
+        self, tenants: Sequence[str] | None = None, backlog: Sequence[Record] = ()
+    ) -> dict[str, dict[int, int]]:
         """All that these tenants, or all tenants, have ever paid from credit, by span."""
         spent: dict[str, Counter[int]] = defaultdict(Counter)
         for tenant, span, _, cost in self._paid_from_credit(tenants, END_OF_TIME_MS):
             spent[tenant][span] += cost
+        paid = [record for record in backlog if record.credit_span and (tenants is None or record.tenant in tenants)]
+        for record in self._uncommitted(paid):
+            spent[record.tenant][record.credit_span] += record.cost_picos
         return dict(spent)
 
     def credit_spending(

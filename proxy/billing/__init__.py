@@ -1,0 +1,1 @@
+"""Money as customers see it: balances, statements, and the webhooks that tell of them."""
