@@ -9,10 +9,12 @@ import socket
 import sqlite3
 import threading
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from proxy.config import Config
-from proxy.ledger import file
+from proxy.ledger import file, rebuild
+from proxy.ledger.clock import RetentionClock
 from proxy.ledger.rows import COLUMNS, NAMES, TABLES
 from proxy.ledger.sums import add_to_totals
 from proxy.ledger.upkeep import retention_cutoff
@@ -59,6 +61,13 @@ def archived_seq(archive: "Archive", db: sqlite3.Connection, origin: str, table:
     return min(int(seq), file.shipped_seq(db, table))
 
 
+def _connect(data_dir: Path) -> sqlite3.Connection:
+    db = file.open_for_writing(data_dir)
+    db.execute("PRAGMA synchronous = NORMAL")  # a mark that is lost costs only a repeat
+    db.execute("PRAGMA wal_autocheckpoint = 0")  # the writer copies the log, once it has checked it
+    return db
+
+
 class Shipper(threading.Thread):
     def __init__(self, config: Config, archive: "Archive", origin: str) -> None:
         super().__init__(name="ledger-shipper", daemon=True)
@@ -67,8 +76,8 @@ class Shipper(threading.Thread):
         self._archive = archive
         self._origin = origin
         with file.explained(config.data_dir):
-            self._db = file.open_for_writing(config.data_dir)
-            self._db.execute("PRAGMA synchronous = NORMAL")  # a mark that is lost costs only a repeat
+            self._retention_clock = RetentionClock(config.data_dir / file.FILE_NAME)
+            self._identity, self._db = file.identity(config.data_dir), _connect(config.data_dir)
         self.failing = False
         self._look_at = 0.0
         self._complain_at = 0.0
@@ -106,17 +115,29 @@ class Shipper(threading.Thread):
         return more
 
     def _step(self) -> bool:
+        self._follow_rebuild()
         due = time.monotonic() >= self._look_at
         more = False
         for table in COLUMNS:
             if due or file.shipped_seq(self._db, table) < file.last_seq(self._db, table):
                 more |= self._ship(table)
             if due and self._retention_days is not None:
-                more |= self._drop_old(table, retention_cutoff(time.time_ns() // 10**6, self._retention_days))
+                more |= self._drop_old(
+                    table, retention_cutoff(int(self._retention_clock() * 1000), self._retention_days)
+                )
         if due and not more:
             self._report_progress()
             self._look_at = time.monotonic() + IDLE_SECONDS
         return more
+
+    def _follow_rebuild(self) -> None:
+        identity = file.identity(self._data_dir)
+        if identity in (None, self._identity) or not rebuild.set_aside(self._data_dir):
+            return
+        with self._archive.transaction(TRANSACTION_SECONDS):  # its last rows may be in another order now
+            self._archive.rows("UPDATE shipped SET id = '' WHERE origin = ?", (self._origin,))
+        old, self._db, self._identity = self._db, _connect(self._data_dir), identity
+        old.close()
 
     def _report_progress(self) -> None:
         """Tell whoever closes a month how far this replica's records are complete."""

@@ -125,3 +125,14 @@ def test_the_server_raises_the_alarm_and_loses_nothing(upstream, start_proxy):
     assert proxy.stop() == 0
     assert len(read(proxy.data_dir)) == 11
     assert "ledger.db-wal was removed" in proxy.log()
+
+
+@pytest.mark.parametrize("accident", ["log removed", "file emptied"])
+async def test_shipping_goes_on_from_the_rebuilt_file(data_dir, postgres_url, accident):
+    async with running(data_dir, postgres=postgres_url) as ledger:
+        records = await commit(ledger, 50)
+        happen(accident, data_dir)
+        await eventually_async(lambda: rebuild.set_aside(data_dir))
+        records += await commit(ledger, 50)
+    nowhere = data_dir / "nowhere"
+    assert (read(nowhere, postgres_url), totals(nowhere, postgres_url)) == (records, summed(records))
