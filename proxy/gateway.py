@@ -9,6 +9,7 @@ from aiohttp import web
 from proxy import logs
 from proxy.accounting import Books, Ticket
 from proxy.caller import Caller
+from proxy.directory.credentials import fingerprint, presented_digests
 from proxy.endpoints import BY_NAME
 from proxy.handler import meter
 from proxy.metrics import OTHER
@@ -102,7 +103,7 @@ class Gateway:
             services.metrics.refused(
                 services.metrics.tenant_label(caller) if caller else OTHER, refusal.code, refusal.limit
             )
-            logs.refusal_line(refusal, request.method, request.path, caller.tenant if caller else None)
+            _log(refusal, request, caller)
         if caller and refusal.standing is None:
             refusal.standing = await services.limiter.standing(caller, "")
         response = web.Response(
@@ -114,6 +115,13 @@ class Gateway:
         if refusal.status in (408, 413):
             response.force_close()  # the rest of the body is not wanted
         return response
+
+
+def _log(refusal: Refusal, request: web.BaseRequest, caller: Caller | None) -> None:
+    """A key that is expired, revoked or unknown has no caller, and its id is then what the operator needs most."""
+    presented = map(fingerprint, presented_digests(request.headers))
+    tenant, key_id = (caller.tenant, caller.key_id) if caller else (None, next(presented, ""))
+    logs.refusal_line(refusal, request.method, request.path, tenant, key_id, request.headers.get("X-Request-Id"))
 
 
 def _no_such_route(method: str, path: str) -> Refusal:

@@ -25,12 +25,16 @@ from proxy.wire.routes import Metered
 async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books: Books) -> web.StreamResponse:
     services = books.services
     call, received = await _inspect(request, route, services.config)
-    account = Account(books, ticket, call)
-    pinned = await account.locate_earlier_turns()
-    if not services.ledger.accepting:
-        raise Refusal(503, "ledger_unavailable", "Usage cannot be recorded just now.", retry_after_ms=5000)
+    try:
+        account = Account(books, ticket, call)
+        pinned = await account.locate_earlier_turns()
+        if not services.ledger.accepting:
+            raise Refusal(503, "ledger_unavailable", "Usage cannot be recorded just now.", retry_after_ms=5000)
+        await account.reserve()
+    except Refusal as refusal:
+        refusal.model = call.model
+        raise
 
-    await account.reserve()
     try:
         outbound = _outbound(request, account, pinned, services.config)
         services.metrics.added_delay(time.monotonic() - received)
@@ -40,6 +44,7 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
         finally:
             reply.abort()  # if the answer is not whole, this is what stops the GPU
     except Refusal as refusal:
+        refusal.model = account.resolution.asked
         account.refused(refusal)
         if account.upstream:  # it was forwarded, so it has a record
             refusal.headers = {**refusal.headers, headers.ID_HEADER: ticket.id}

@@ -181,7 +181,14 @@ def request_line(record: Record, request_id: str | None, traceparent: str | None
     _requests.put(fields)
 
 
-def refusal_line(refusal: Refusal, method: str, path: str, tenant: str | None) -> None:
+def refusal_line(
+    refusal: Refusal,
+    method: str,
+    path: str,
+    tenant: str | None,
+    key_id: str | None = None,
+    request_id: str | None = None,
+) -> None:
     """The refusal's message is left out, because it may quote the request."""
     if _requests is None:
         return
@@ -191,11 +198,14 @@ def refusal_line(refusal: Refusal, method: str, path: str, tenant: str | None) -
             "level": "info",
             "event": "refused",
             "tenant": tenant,
+            "key_id": key_id,
+            "model": refusal.model and refusal.model[:_LONGEST_VALUE],
             "method": method[:_LONGEST_VALUE],
             "path": path.partition("?")[0][:_LONGEST_VALUE],
             "status": refusal.status,
             "code": refusal.code,
             "limit": refusal.limit,
+            "request_id": request_id and request_id[:_LONGEST_VALUE],
         }
     )
 
@@ -232,7 +242,8 @@ def _as_text(fields: dict[str, Any]) -> str:
     elif fields["event"] == "request":
         said = _request_as_text(fields)
     else:
-        said = f"{fields['status']} refused {_pairs(fields, 'method', 'path', 'tenant', 'code', 'limit')}"
+        what = _pairs(fields, "method", "path", "tenant", "key_id", "model", "code", "limit", "request_id")
+        said = f"{fields['status']} refused {what}"
     return f"{fields['time'][11:]} {fields['level']:<7} {said}\n"
 
 

@@ -50,6 +50,7 @@ class Refusal(Exception):
         self.final = final  # retrying cannot help
         self.standing = standing
         self.headers = headers or {}
+        self.model: str | None = None  # that was asked for, once the body has been read
 
 
 def bad_request(message: str, param: str | None = None) -> Refusal:

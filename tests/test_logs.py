@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from hashlib import sha256
 from textwrap import dedent
 
 import pytest
@@ -152,3 +153,20 @@ def test_no_line_holds_a_raw_control_separator_or_direction_mark(style):
     assert "模型" in output
     if style == "json":
         assert [json.loads(line)["model"] for line in output.splitlines()[::2]] == names
+
+
+def test_a_refusal_names_the_key_the_model_and_the_request(upstream, start_proxy):
+    keys = ["sk-a", {"key": "sk-old", "expires": "2020-01-01"}]
+    tenant = {"keys": keys, "models": ["smol"], "limits": {"tokens_per_day": 0}}
+    proxy = start_proxy({"upstreams": [upstream.entry()], "tenants": {"acme": tenant}})
+    for key, model in [("sk-a", "smol"), ("sk-a", "large"), ("sk-old", "smol")]:
+        proxy.post("/v1/completions", {"model": model, "prompt": "Hi"}, key, {"X-Request-Id": "req-7"})
+    proxy.stop()
+
+    refused = [line for line in proxy.log_lines() if line["event"] == "refused"]
+    assert [(line["status"], line["key_id"], line["model"], line["request_id"]) for line in refused] == [
+        (429, sha256(b"sk-a").hexdigest()[:16], "smol", "req-7"),
+        (403, sha256(b"sk-a").hexdigest()[:16], "large", "req-7"),
+        (401, sha256(b"sk-old").hexdigest()[:16], None, "req-7"),
+    ]
+    assert "sk-" not in proxy.log()
