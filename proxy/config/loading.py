@@ -10,7 +10,7 @@ from proxy.config.crosschecks import contradictions
 from proxy.config.document import Document
 from proxy.config.environment import expanded
 from proxy.config.problems import ConfigError, KeyPath, Problem, by_line, from_validation, report
-from proxy.config.schema import Config
+from proxy.config.schema import Config, Tenant
 from proxy.config.traps import traps
 
 _LARGEST_FILE = 64 << 20
@@ -44,6 +44,24 @@ def for_upstream(url: str) -> Config:
     upstream = config.upstreams[0]
     named = upstream.model_copy(update={"name": urlsplit(upstream.url).netloc})
     return config.model_copy(update={"upstreams": [named]})
+
+
+def sharing_tenants(config: Config, previous: Config) -> Config:
+    """The same config, with `previous`'s objects for the unchanged tenants, so that a reload holds no second copy."""
+    if not (config.tenants and previous.tenants):
+        return config
+    new = config.tenants
+    same = {name: (name, old) for name, old in previous.tenants.items() if name in new and _is_same(old, new[name])}
+    settings = {key: getattr(config, key) for key in Config.model_fields}
+    settings["tenants"] = dict(same.get(name, (name, tenant)) for name, tenant in new.items())
+    shared = Config.model_construct(config.model_fields_set, **settings).with_traps(config.traps)
+    _ = shared.keyring  # now, and not on the event loop
+    return shared
+
+
+def _is_same(old: Tenant, new: Tenant) -> bool:
+    """`==` takes `unlimited` for a limit that was left out."""
+    return old.model_dump(exclude_unset=True, warnings=False) == new.model_dump(exclude_unset=True, warnings=False)
 
 
 def _read(path: Path) -> bytes:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.config import Config, ConfigError, load, warnings
+from proxy.config.loading import sharing_tenants
 from proxy.server.engine import Engine, ServerError
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ class Reloader:
 
     def _read(self) -> tuple[Config, list[str]]:
         self._tls_versions = self._versions()[1:]
-        old, new = self._config, self._file.load()
+        old, new = self._config, sharing_tenants(self._file.load(), self._config)
         if version_of(self._file.path) != self._file.version:
             raise _StillChanging
         if old.tenants is not None and new.tenants is None:

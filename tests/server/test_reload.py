@@ -108,3 +108,19 @@ async def test_keys_that_need_a_restart_are_named_and_the_rest_applies(path, cap
     assert "more" in config.tenants
     [warning] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert warning == "these changes need a restart, and are not in force: listen, redis"
+
+
+async def test_a_reload_keeps_one_copy_of_the_tenants_that_it_leaves_alone(path):
+    def text(limits):
+        return f"{HEAD}{ACME}  bolt: {{keys: [sk-b], limits: {{{limits}}}}}\n"
+
+    path.write_text(text(""))
+    reloader, engine = watch(path)
+    await reloader.reload()
+    path.write_text(text("tokens_per_day: unlimited"))
+    await reloader.reload()
+
+    before, after = engine.applied
+    assert after.tenants["acme"] is before.tenants["acme"]
+    assert after.keyring[after.tenants["acme"].keys[0].digest][1] is before.tenants["acme"].keys[0]
+    assert after.tenants["bolt"].limits.model_fields_set == {"tokens_per_day"}

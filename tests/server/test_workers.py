@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sqlite3
+import sys
 from collections import Counter
 from contextlib import closing
 
@@ -10,7 +11,18 @@ import psutil
 import pytest
 
 from tests.server.paced import PROMPT_TOKENS, ask, open_stream, said, tokens_of
-from tests.support import eventually_async
+from tests.support import Proxy, eventually_async
+
+# SIGUSR1 makes the supervisor impatient, and SIGUSR2 patient again: a worker is also silent while it starts.
+IMPATIENT = """
+import signal
+from proxy.cli import main
+from proxy.server import supervisor
+
+signal.signal(signal.SIGUSR1, lambda *_: setattr(supervisor, "_SILENT_SECONDS", 3))
+signal.signal(signal.SIGUSR2, lambda *_: setattr(supervisor, "_SILENT_SECONDS", 60))
+main()
+"""
 
 
 @pytest.fixture
@@ -133,6 +145,28 @@ async def test_workers_settle_and_exit_when_the_supervisor_is_killed(session, st
     assert await tokens_of(stream) is None
     await eventually_async(lambda: all(map(has_ended, workers)))
     assert [record["outcome"] for record in proxy.records()] == ["interrupted"]
+
+
+async def test_a_stuck_worker_is_killed_and_replaced_and_its_stream_is_billed(paced, session, parts, redis_server):
+    proxy = Proxy(parts.folder("proxy"), {"upstreams": [paced.entry], "redis": redis_server.url, "workers": 2})
+    proxy.command = [sys.executable, "-c", IMPATIENT]
+    await asyncio.to_thread(parts.start, proxy)
+    session.headers["Connection"] = "close"
+    stuck, _ = workers = workers_of(proxy)
+    doomed, spared = await on_each(workers, lambda: open_stream(session, proxy))
+    await eventually_async(lambda: checkpoints_in(proxy) == 2)
+
+    stuck.suspend()
+    proxy.signal(signal.SIGUSR1)
+    await eventually_async(lambda: said(proxy, f"worker {stuck.pid} has been stuck for 3 s"))
+    proxy.signal(signal.SIGUSR2)
+
+    await eventually_async(lambda: said(proxy, "has taken its place"), 60)
+    assert said(proxy, f"worker {stuck.pid} was killed by signal 9")
+    paced.finish()
+    assert [await tokens_of(doomed), await tokens_of(spared)] == [None, 1]
+    records = await asyncio.to_thread(proxy.records, 2)
+    assert sorted(record["outcome"] for record in records) == ["completed", "interrupted"]
 
 
 def has_ended(process):
