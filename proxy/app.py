@@ -59,6 +59,7 @@ class App:
             for part in (*stores, self.counter, self.pool):
                 await part.start()
                 started.push_async_callback(part.close)
+            self.metrics.follow(self._services.directory)  # a dead worker's table may be older than it
             self._books.start()
             started.push_async_callback(self._books.close)
             self._started = started.pop_all()
@@ -83,12 +84,15 @@ class App:
 
     def _adopt(self, directory: Directory) -> None:
         self._services.directory = directory
+        self.metrics.follow(directory)
 
     def _state(self) -> State:
+        upstreams: dict[str, UpstreamState] = {}
+        for each in (*self.pool.leaving, *self.pool.upstreams):  # after a change of URL, two have one name
+            earlier = upstreams[each.name].in_flight if each.name in upstreams else 0
+            upstreams[each.name] = UpstreamState(each.name, each.healthy, each.in_flight + earlier, each.queued)
         return State(
-            upstreams=[
-                UpstreamState(each.name, each.healthy, each.in_flight, each.queued) for each in self.pool.upstreams
-            ],
+            upstreams=list(upstreams.values()),
             redis_up=self.limiter.redis_up,
             ledger_backlog=self.ledger.backlog,
             ledger_unshipped=self.ledger.unshipped,

@@ -29,6 +29,7 @@ from proxy.directory.entries import (
     StoredTenant,
     Suspension,
 )
+from proxy.directory.passed_tokens import PassedTokens
 from proxy.directory.terms import assemble
 from proxy.refusal import Refusal
 
@@ -48,12 +49,14 @@ class Directory:
         clock: Callable[[], float] = time.time,
         entries: Entries = _NO_ENTRIES,
         on_key_use: Callable[[str, float], None] = lambda key_id, when: None,
+        passed_tokens: PassedTokens | None = None,
     ) -> None:
         self.config = config
         self.entries = entries
         self.clock = clock
         self.forwards_credentials = config.tenants is None
         self._on_key_use = on_key_use
+        self._passed_tokens = passed_tokens or PassedTokens()
         self._listed = config.tenants or {}
         self._header = config.tenant_header.name if config.tenant_header else None
         # Each with the time until which it holds good.
@@ -65,7 +68,7 @@ class Directory:
     def identify(self, headers: Mapping[str, str], peer: str | None) -> Caller:
         digests = presented_digests(headers)
         if self._header and self._header in headers and _is_in(self._trusted, peer):
-            return self._from_header(_only_value(headers, self._header), fingerprint(digests[0]) if digests else "")
+            return self._from_header(_only_value(headers, self._header), digests[0] if digests else None)
         for digest in digests:
             known = self._holders.get(digest)
             if known and self.clock() < known[1]:
@@ -121,6 +124,22 @@ class Directory:
         raises = (read_section(Limits, each.limits) for each in self.raises(name))
         return assemble(name, own, plan, self.config, raises)
 
+    def limits(self, name: str, scope: str) -> Limits | None:
+        """Those of a tenant, or of its `key:KEY_ID` or `model:NAME`."""
+        kind, _, which = scope.partition(":")
+        if kind == "key":
+            keys = (self._key(digest) for digest in self._digests(name) if fingerprint(digest) == which)
+            return next((found[1].limits for found in keys if found and self.clock() < self.revoked_at(which)), None)
+        try:
+            terms = self.terms(name)
+        except Refusal:  # its plan is gone, and its requests say so
+            return None
+        return terms.model_limits.get(which) if kind == "model" else terms.limits
+
+    def may_call(self, name: str) -> bool:
+        """Whether a request could be from a tenant of this name."""
+        return not self.is_archived(name) if name in self else self.forwards_credentials or self._header is not None
+
     def __contains__(self, name: object) -> bool:
         return name in self._listed or self.stored_tenant(str(name)) is not None
 
@@ -168,11 +187,11 @@ class Directory:
         return frozenset(each.name for each in upstreams if each.draining or self.entries.get(Drain, each.name))
 
     def with_config(self, config: Config) -> "Directory":
-        return Directory(config, self.clock, self.entries, self._on_key_use)
+        return Directory(config, self.clock, self.entries, self._on_key_use, self._passed_tokens)
 
     def with_entries(self, entries: Entries, edits: Iterable[Edit] | None) -> "Directory":
         """The next directory. It takes over the callers that `edits` leave alone; None stands for any edit at all."""
-        successor = Directory(self.config, self.clock, entries, self._on_key_use)
+        successor = Directory(self.config, self.clock, entries, self._on_key_use, self._passed_tokens)
         if edits is None:
             return successor
         changed = [each for edit in edits for each in (self.entries.replaced_by(edit), edit.entry) if each]
@@ -206,7 +225,7 @@ class Directory:
         ends = (each.expires_ms / 1000 for each in self.entries.of_tenant(LimitRaise, name))
         return self.terms(name), min((end for end in ends if end > now), default=math.inf)
 
-    def _from_header(self, name: str, key_id: str) -> Caller:
+    def _from_header(self, name: str, digest: bytes | None) -> Caller:
         if name not in self:
             # A comma is what a gateway leaves when it appends to a header that the client also sent.
             if not is_name(name) or "," in name:
@@ -214,7 +233,9 @@ class Directory:
                 raise unauthorized("invalid_tenant", f"The {self._header} header must hold {rule}.")
             if not self.forwards_credentials and self.config.default_plan is None:
                 raise unauthorized("invalid_tenant", f"The tenant in the {self._header} header is not known.")
-        return self.caller(name, key_id)
+        if digest and (self._key(digest) or self._passed_tokens.is_a_key(name, fingerprint(digest))):
+            return self.caller(name, fingerprint(digest))
+        return self.caller(name)
 
 
 @lru_cache(_REMEMBERED)

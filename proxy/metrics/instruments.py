@@ -52,6 +52,10 @@ class Gauge(_Instrument):
         cells[at + SET_AT] = now
         cells[at + EXPIRES_AT] = expires_at
 
+    def get(self, labels: Labels) -> list[float]:
+        at = self.places.get(labels)
+        return list(self._table.cells[at : at + 3]) if at else [0.0, 0.0, 0.0]
+
     def withdraw(self, labels: Labels, unless_set_after: float) -> None:
         at = self.places.get(labels)
         if at and self._table.cells[at + SET_AT] <= unless_set_after:

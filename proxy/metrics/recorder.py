@@ -9,7 +9,7 @@ from proxy.caller import Caller
 from proxy.config import Config
 from proxy.metrics import catalog
 from proxy.metrics.billing import BillingMetrics
-from proxy.metrics.headroom import HeadroomGauges
+from proxy.metrics.headroom import HeadroomGauges, TenantLimits
 from proxy.metrics.instruments import Counter, Histogram
 from proxy.metrics.labels import MAX_UNLISTED_MODELS, MAX_UNLISTED_TENANTS, OTHER, Names
 from proxy.metrics.scrape import Scraper
@@ -70,8 +70,11 @@ class Metrics:
         self._models.configured = config.models
         self._headroom.reconfigure(config)
 
+    def follow(self, tenants: TenantLimits) -> None:
+        """Call whenever a tenant's limits may have changed."""
+        self._headroom.follow(tenants)
+
     async def start(self) -> None:
-        self._headroom.reconfigure(self._config)  # a dead worker's table may be older than the config
         self._tick(time.monotonic())
 
     async def close(self) -> None:

@@ -30,6 +30,7 @@ FIRST_PROBE_SECONDS = 1.0
 class Pool:
     def __init__(self, config: Config) -> None:
         self.upstreams: list[Upstream] = []
+        self._removed: list[Upstream] = []  # by a reload, while they had open requests
         self._connections = Connections()
         self.slots = Slots()
         self._watchers: dict[Upstream, asyncio.Task[None]] = {}
@@ -55,16 +56,22 @@ class Pool:
     def reconfigure(self, config: Config) -> None:
         """A server that keeps its name and URL keeps its state. Raises ConfigError before changing anything."""
         links = [link_to(settings, config, self._connections) for settings in config.upstreams]
-        known = {(upstream.name, upstream.url): upstream for upstream in self.upstreams}
+        known = {(upstream.name, upstream.url): upstream for upstream in (*self.leaving, *self.upstreams)}
         self.config = config
         self.upstreams = []
         for settings, link in zip(config.upstreams, links, strict=True):
             if upstream := known.get((settings.name, settings.url)):
                 upstream.configure(settings, config, link)
             self.upstreams.append(upstream or Upstream(settings, config, link, self.slots.reconsider))
+        self._removed = [each for each in known.values() if each.in_flight and each not in self.upstreams]
         self._catalogue()
         if self._started:
             self._watch_the_fleet()
+
+    @property
+    def leaving(self) -> list[Upstream]:
+        """Those that a reload has removed, until their last request ends."""
+        return [each for each in self._removed if each.in_flight]
 
     def drain(self, names: Collection[str]) -> None:
         """These servers take nothing new, as well as those that the config marks so."""

@@ -174,3 +174,15 @@ def test_a_suspended_tenant_is_refused_however_it_is_named(headers):
     with pytest.raises(Refusal) as raised:
         tenants.identify(CIMultiDict(headers), "::1")
     assert (raised.value.status, raised.value.code, raised.value.final) == (403, "tenant_suspended", True)
+
+
+def test_a_gateways_token_that_changes_each_time_gets_few_key_ids_and_a_lasting_one_keeps_its_own():
+    tenants = tenants_of(tenant_header=GATEWAY, tenants={"acme": {"keys": "sk-a"}, "bolt": {}})
+
+    def key_id(tenant, token):
+        return tenants.identify(CIMultiDict({"x-tenant": tenant, "api-key": token}), "::1").key_id
+
+    assert len({key_id("acme", f"once-{number}") for number in range(1000)} - {""}) == 16
+    tenants = tenants.with_config(tenants.config).with_entries(tenants.entries, None)
+    assert [key_id("acme", "lasting") for _ in range(2)] == ["", sha256("lasting")[:16]]
+    assert (key_id("acme", "sk-a"), key_id("bolt", "its-first")) == (sha256("sk-a")[:16], sha256("its-first")[:16])

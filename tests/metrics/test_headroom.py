@@ -1,9 +1,11 @@
 import pytest
 
+from proxy.directory import Directory
 from proxy.metrics import OTHER, Metrics
 from proxy.usage import PICOS
 from tests.metrics.samples import Clock, config, page, tenants, values
-from tests.support import eventually_async
+from tests.support import eventually, eventually_async
+from tests.support.management import ADMIN_KEYS, Manager
 
 
 async def remaining(metrics, by="tenant"):
@@ -43,35 +45,69 @@ async def test_an_idle_tenants_readings_go_when_its_limits_refill(moment, shown)
     assert set(await remaining(metrics, "limit")) == shown
 
 
-async def test_a_reload_withdraws_the_tenants_that_it_removes_or_changes():
-    def terms(quota):
-        return {"plans": {"pro": {"limits": {"tokens_per_day": quota}}}}
+def daily(quota):
+    return {"limits": {"tokens_per_day": quota}}
 
-    before = tenants("kept", "removed", "changed") | tenants("planned", plan="pro")
-    after = tenants("kept") | tenants("changed", limits={"tokens_per_day": 5}) | tenants("planned", plan="pro")
-    metrics = Metrics(config(tenants=before, **terms(100)))
+
+async def test_a_changed_limit_moves_its_reading_and_a_removed_one_withdraws_it():
+    def plan(quota):
+        return {"plans": {"pro": daily(quota)}}
+
+    def reload(listed, quota):
+        metrics.follow(Directory(config(tenants=listed, **plan(quota))))
+
+    before = tenants("renamed", "removed", "lifted", "lowered", "planned", plan="pro")
+    after = tenants("renamed", display_name="New", **daily(100)) | tenants("lifted", plan="pro", **daily("unlimited"))
+    after |= tenants("lowered", **daily(50)) | tenants("planned", plan="pro")
+    metrics = Metrics(config(tenants=before, **plan(100)))
     for name in before:
-        metrics.headroom(name, "tenant", "tokens_per_day", 100, 1)
+        metrics.headroom(name, "tenant", "tokens_per_day", 100, 20)
 
-    metrics.reconfigure(config(tenants=after, **terms(900)))
-    assert await remaining(metrics) == {"kept": 1}
-
-    metrics.headroom("planned", "tenant", "tokens_per_day", 900, 800)
+    reload(after, 900)
     metrics.headroom("removed", "tenant", "tokens_per_day", 100, 0)  # its last stream ends
-    assert await remaining(metrics) == {"kept": 1, "planned": 800}
+    assert await remaining(metrics) == {"renamed": 20, "lowered": 0, "planned": 820}
+    sizes = values(await page(metrics), "tallygate_limit_size", "tenant")
+    assert sizes == {"renamed": 100, "lowered": 50, "planned": 900}
+
+    reload(before, 100)
+    assert await remaining(metrics) == {"renamed": 20, "lowered": 20, "planned": 20}
 
 
-async def test_a_large_reload_is_swept_over_several_turns_and_spares_newer_readings():
-    names, clock = [f"t{n}" for n in range(1000)], Clock()
-    metrics = Metrics(config(tenants=tenants(*names)), clock)
+async def test_a_large_reload_is_swept_over_several_turns_and_a_second_one_meanwhile_is_too():
+    names = [f"t{n}" for n in range(1000)]
+    metrics = Metrics(config(tenants=tenants(*names)))
     for name in names:
         metrics.headroom(name, "tenant", "tokens_per_day", 100, 1)
 
-    metrics.reconfigure(config(tenants=tenants("t0", limits={"tokens_per_day": 900})))
-    clock.now += 0.001
+    metrics.follow(Directory(config(tenants=tenants(*names, **daily(100)))))
+    metrics.follow(Directory(config(tenants=tenants("t0", **daily(900)))))
     metrics.headroom("t0", "tenant", "tokens_per_day", 900, 800)
 
     async def only_the_newer_reading_is_left():
         return await remaining(metrics) == {"t0": 800}
 
     await eventually_async(only_the_newer_reading_is_left)
+
+
+def test_an_edit_in_the_file_or_through_the_api_keeps_every_scopes_gauge(upstream, start_proxy):
+    def terms(quota):
+        return {**daily(quota), "model_limits": {"smol": {"tokens_per_day": quota}}}
+
+    def listed(quota):
+        return {"acme": {"keys": [{"key": "sk-a", **daily(quota)}], **terms(quota)}}
+
+    def gauges(name):
+        samples = proxy.metrics().samples
+        return {(s.labels["tenant"], s.labels["scope"]): s.value for s in samples if s.name == f"tallygate_{name}"}
+
+    proxy = start_proxy({"upstreams": [upstream.entry()], "admin_keys": ADMIN_KEYS, "tenants": listed(10**6)})
+    manage = Manager(proxy)
+    assert [proxy.chat(key).status for key in ("sk-a", manage.new_tenant("bolt", **terms(10**6)))] == [200, 200]
+    before = gauges("limit_remaining")
+    assert len(before) == 5
+
+    proxy.rewrite(tenants=listed(3 * 10**6))
+    manage("PATCH", "tenants/bolt", terms(3 * 10**6))
+
+    eventually(lambda: gauges("limit_size") == dict.fromkeys(before, 3 * 10**6))
+    assert gauges("limit_remaining") == pytest.approx({at: left + 2 * 10**6 for at, left in before.items()}, abs=1000)
