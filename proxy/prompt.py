@@ -1,9 +1,12 @@
 """A request's input in one form for every API: wire/ builds it and counting/ counts it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
-from msgspec import Struct, field
+from msgspec import Struct
+
+OPENING_CHARACTERS = 2048
 
 
 class Media(Struct, frozen=True):
@@ -15,7 +18,8 @@ class Media(Struct, frozen=True):
     length_ms: int = 0  # a sound's, once it has been measured
 
 
-class Prompt(Struct, kw_only=True):
+@dataclass(slots=True, kw_only=True)
+class Prompt:
     """Either one conversation (`messages`), or one or more plain inputs (`inputs`)."""
 
     # OpenAI chat messages whose `content` is always a string. Everything else in them is as the client sent it.
@@ -30,6 +34,59 @@ class Prompt(Struct, kw_only=True):
     text_bytes: int = 0
     # The client asked the server to cut each input short.
     truncated: bool = False
+
+    @property
+    def message_count(self) -> int | None:
+        """None for plain inputs."""
+        return None if self.messages is None else len(self.messages)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools)
+
+    @property
+    def opening(self) -> list[str]:
+        """The start of each message, up to the first user's: what every turn of one conversation has in common."""
+        texts = []
+        for message in self.messages or ():
+            texts.append(message["content"][:OPENING_CHARACTERS])
+            if message.get("role") == "user":
+                break
+        return texts
+
+    def unpacked(self) -> "Prompt":
+        return self
+
+
+class PackedPrompt(Prompt):
+    """A long conversation that is kept as JSON, since only a recount reads it. Its sizes may be a little too high.
+
+    Each use of `messages`, `tools` or `template_arguments` parses it anew, so a recount takes `unpacked()` once.
+    """
+
+    __slots__ = ("_read", "has_tools", "message_count", "opening")
+    message_count: int
+    has_tools: bool
+    opening: list[str]
+
+    def __init__(
+        self,
+        read: Callable[[], Prompt],
+        message_count: int,
+        has_tools: bool,
+        opening: list[str],
+        text_bytes: int,
+        media: Sequence[Media] = (),
+    ) -> None:
+        self._read = read
+        self.message_count, self.has_tools, self.opening = message_count, has_tools, opening
+        self.inputs, self.media, self.text_bytes, self.truncated = (), media, text_bytes, False
+
+    def unpacked(self) -> Prompt:
+        return replace(self._read(), media=self.media, truncated=self.truncated)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._read(), name)
 
 
 class ServerTokenizer(Protocol):

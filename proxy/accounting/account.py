@@ -237,7 +237,7 @@ class Account:
     def _recording_ms(self) -> int:
         """The length of the sound in a request that is about nothing else."""
         prompt = self.call.prompt
-        if prompt.messages is not None or not prompt.media:
+        if prompt.message_count is not None or not prompt.media:
             return 0
         return sum(self._services.counter.audio_ms(media) for media in prompt.media if media.kind == "audio")
 

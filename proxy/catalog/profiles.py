@@ -46,6 +46,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     dates_prompts: bool = False  # it sets `date_string` and `datetime`
     templates_completions: bool = False  # the prompt of /v1/completions is a user's message
 
+    # The prefix cache.
+    salts_cache: bool = False  # it is sent `cache_salt` for a tenant whose cache is private
+
     # Connections.
     closes_after_stream: bool = False  # while advertising keep-alive
     health_path: str | None = None  # for a server that is disturbed by being asked for its models
@@ -54,12 +57,13 @@ class Profile(Struct, frozen=True, kw_only=True):
         return self.native_api == native_api or self is UNKNOWN
 
 
-UNKNOWN = Profile(kind="unknown")
+UNKNOWN = Profile(kind="unknown", salts_cache=True)
 
 PROFILES = (
     Profile(
         kind="vllm",
         owner="vllm",
+        salts_cache=True,
         default_completion_cap=16,
         running_counts=True,
         tokenize_routes=("vllm",),
@@ -71,6 +75,8 @@ PROFILES = (
         any_name=True,
         adapter_in_name=True,
         adapter_key="lora_path",
+        native_api="sglang",
+        salts_cache=True,
         default_completion_cap=16,
         running_counts=True,
         tokenize_routes=("vllm",),
@@ -115,7 +121,7 @@ PROFILES = (
         health_path="/health",  # it cuts a running stream short whenever its models are asked for
     ),
     Profile(kind="tgi", owner=OWN_NAME, any_name=True, one_cap_key=True, tokenize_routes=("tgi",)),
-    Profile(kind="tensorrt-llm", owner="tensorrt_llm", any_name=True, one_cap_key=True),
+    Profile(kind="tensorrt-llm", owner="tensorrt_llm", any_name=True, one_cap_key=True, salts_cache=True),
     Profile(kind="transformers", owner="local"),
     Profile(kind="lm-studio", owner="organization_owner"),
 )

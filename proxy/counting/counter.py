@@ -14,14 +14,17 @@ from proxy.counting import framing, media, tiktokens
 from proxy.counting.estimate import Estimate
 from proxy.counting.loading import load_configured
 from proxy.counting.tokenizer import Tokenizer
-from proxy.counting.workers import SLICE_CHARS, Workers
+from proxy.counting.workers import SLICE_CHARS, Workers, are_short
 from proxy.prompt import Media, Prompt, ServerTokenizer
-from proxy.usage import Counts, Source
+from proxy.usage import UNLIMITED, Counts, Source
 
 log = logging.getLogger(__name__)
 
 # A template is Python, so it holds the GIL, and some take time quadratic in the messages.
 MAX_TEMPLATED_MESSAGES = 10_000
+# No model's window holds more, and reading a conversation takes many times its size in memory.
+MAX_COUNTED_BYTES = 8 << 20
+_QUICKLY_UNPACKED = 256 << 10
 _SHORT_CONVERSATION = 100
 _ESTIMATE = Estimate()
 
@@ -74,37 +77,57 @@ class Counter:
     def audio_ms(self, sound: Media) -> int:
         return media.audio_ms(sound)
 
-    async def prompt(self, model: str, prompt: Prompt, server: ServerTokenizer | None) -> Counts:
-        """One count for a conversation, or one for each input. Media are added to the first."""
-        count = self._inputs if prompt.messages is None else self._conversation
-        counts = await count(self._tokenizer(model), prompt, server)
+    async def prompt(
+        self, model: str, prompt: Prompt, server: ServerTokenizer | None, tenant: str = "", enough: int = UNLIMITED
+    ) -> Counts:
+        """One count for a conversation, or one for each input. Media are added to the first.
+
+        A total above `enough` may be that of the prompt's beginning only.
+        """
+        own = self._tokenizer(model)
+        count = self._inputs if prompt.message_count is None else self._conversation
+        async with self._workers.turn(tenant, short=_is_short(prompt), remote=own is None):
+            counts = await count(own, prompt, server, enough)
         if not prompt.media:
             return counts
         first, *others = counts.each or [0]
         return Counts([first + self._media_tokens(model, prompt), *others], Source.ESTIMATE)
 
-    async def texts(self, model: str, texts: Sequence[str], server: ServerTokenizer | None) -> Counts:
+    async def texts(self, model: str, texts: Sequence[str], server: ServerTokenizer | None, tenant: str = "") -> Counts:
         """One count for each text, with no special tokens added."""
         own = self._tokenizer(model)
+        async with self._workers.turn(tenant, short=are_short(texts), remote=own is None):
+            return await self._texts(own, texts, server)
+
+    async def _texts(self, own: Tokenizer | None, texts: Sequence[str], server: ServerTokenizer | None) -> Counts:
         if own and (each := await self._attempt(own, self._workers.count(own, texts))) is not None:
             return Counts(each, Source.TOKENIZER)
         if server and (each := await server.count_texts(texts)) is not None:
             return Counts(each, Source.TOKENIZER)
         return Counts(await self._roughly(texts), Source.ESTIMATE)
 
-    async def _inputs(self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None) -> Counts:
+    async def _inputs(
+        self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None, enough: int
+    ) -> Counts:
         texts = [item for item in prompt.inputs if isinstance(item, str)]
         if not texts:
             return Counts(_among_token_ids(prompt, []), Source.TOKENIZER)
-        if own and (each := await self._attempt(own, self._workers.count(own, texts))) is not None:
+        if own and (each := await self._attempt(own, self._workers.count(own, texts, enough))) is not None:
             return Counts(_among_token_ids(prompt, [count + own.special_tokens for count in each]), Source.TOKENIZER)
         if server and (each := await server.count_prompt(prompt)) is not None:
             return Counts(each, Source.TOKENIZER)
         return Counts(_among_token_ids(prompt, await self._roughly(texts)), Source.ESTIMATE)
 
-    async def _conversation(self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None) -> Counts:
+    async def _conversation(
+        self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None, enough: int
+    ) -> Counts:
+        if prompt.text_bytes > MAX_COUNTED_BYTES:
+            return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
+        prompt = (
+            prompt.unpacked() if prompt.text_bytes <= _QUICKLY_UNPACKED else await asyncio.to_thread(prompt.unpacked)
+        )
         exact = own and (own.framed_plainly or _fits_template(own, prompt))
-        if own and exact and (each := await self._attempt(own, self._count_chat(own, prompt))) is not None:
+        if own and exact and (each := await self._attempt(own, self._count_chat(own, prompt, enough))) is not None:
             return Counts(each, Source.TOKENIZER)
         if server and (each := await server.count_prompt(prompt)) is not None:
             return Counts(each, Source.TOKENIZER)
@@ -113,16 +136,16 @@ class Counter:
                 return Counts(each, Source.ESTIMATE)
         return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
 
-    async def _count_chat(self, own: Tokenizer, prompt: Prompt) -> list[int]:
+    async def _count_chat(self, own: Tokenizer, prompt: Prompt, enough: int) -> list[int]:
         if own.framed_plainly:
-            return await self._count_framed(own, prompt)
+            return await self._count_framed(own, prompt, enough)
         # The template writes BOS itself, so none is added.
         text = await self._workers.run(own.render, prompt, short=_is_short(prompt))
-        return await self._workers.count(own, [text])
+        return await self._workers.count(own, [text], enough)
 
-    async def _count_framed(self, tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    async def _count_framed(self, tokenizer: Tokenizer, prompt: Prompt, enough: int = UNLIMITED) -> list[int]:
         texts = await self._workers.run(framing.texts, prompt, short=_is_short(prompt))
-        spoken = sum(await self._workers.count(tokenizer, texts))
+        spoken = sum(await self._workers.count(tokenizer, texts, enough))
         return [spoken + framing.overhead(prompt, tokenizer.tokens_per_message)]
 
     async def _roughly(self, texts: Sequence[str]) -> list[int]:
@@ -155,7 +178,7 @@ def _fits_template(tokenizer: Tokenizer, prompt: Prompt) -> bool:
 
 
 def _is_short(prompt: Prompt) -> bool:
-    return prompt.text_bytes <= SLICE_CHARS and len(prompt.messages or ()) <= _SHORT_CONVERSATION
+    return prompt.text_bytes <= SLICE_CHARS and (prompt.message_count or 0) <= _SHORT_CONVERSATION
 
 
 def _among_token_ids(prompt: Prompt, text_counts: list[int]) -> list[int]:

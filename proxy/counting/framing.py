@@ -26,18 +26,18 @@ def texts(prompt: Prompt) -> list[str]:
 
 
 def overhead(prompt: Prompt, tokens_per_message: int) -> int:
-    return len(prompt.messages or ()) * tokens_per_message + _REPLY_TOKENS
+    return (prompt.message_count or 0) * tokens_per_message + _REPLY_TOKENS
 
 
 def guess(prompt: Prompt) -> tuple[int, int]:
     """The likely and the greatest token count, less media, from sizes alone. No token is shorter than a byte."""
     likely = likely_tokens(prompt.text_bytes)
-    if prompt.messages is None:
+    if prompt.message_count is None:
         lengths = [length for length in prompt.inputs if isinstance(length, int)]
         added = (len(prompt.inputs) - len(lengths)) * _MOST_PER_INPUT
         return likely + sum(lengths), prompt.text_bytes + added + sum(lengths)
-    added = len(prompt.messages) * _MOST_PER_MESSAGE + _MOST_FOR_A_DEFAULT_SYSTEM_PROMPT
-    if prompt.tools:
+    added = prompt.message_count * _MOST_PER_MESSAGE + _MOST_FOR_A_DEFAULT_SYSTEM_PROMPT
+    if prompt.has_tools:
         added += _MOST_FOR_TOOL_INSTRUCTIONS
     return likely + overhead(prompt, _LIKELY_TOKENS_PER_MESSAGE), prompt.text_bytes + added
 

@@ -47,7 +47,7 @@ class Case(Struct):
     def doubts_prompt(self) -> bool:
         reported, prompt = self.evidence.report.prompt_tokens, self.prompt
         if not reported:
-            return reported is None or prompt.messages is not None or any(prompt.inputs) or bool(prompt.media)
+            return reported is None or prompt.message_count is not None or any(prompt.inputs) or bool(prompt.media)
         if overcount.may_repeat_a_part(self.evidence.report, prompt, self.choices) or self._may_lack_output():
             return True
         if len(prompt.inputs) < 2 or prompt.truncated:

@@ -6,10 +6,11 @@ from typing import ClassVar, Self
 
 from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.evidence import Evidence
-from proxy.prompt import Prompt
+from proxy.prompt import OPENING_CHARACTERS, Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.adapters import read_adapters
+from proxy.wire.bounds import require_few_values
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.hollow import Hollowed
@@ -17,7 +18,6 @@ from proxy.wire.jsontext import Piece
 from proxy.wire.stream import Stream
 
 LARGE_BODY_BYTES = 512 * 1024
-_AFFINITY_CHARACTERS = 2048
 
 
 class Call(ABC):
@@ -69,13 +69,9 @@ class Call(ABC):
 
     def affinity(self) -> bytes | None:
         """The same for every turn of one conversation: its opening, up to the first user message."""
-        opening = []
-        for message in self.prompt.messages or ():
-            opening.append(message["content"][:_AFFINITY_CHARACTERS])
-            if message.get("role") == "user":
-                break
+        opening = self.prompt.opening
         if not opening and self.choices:
-            opening = [text[:_AFFINITY_CHARACTERS] for text in self.prompt.inputs[:1] if isinstance(text, str)]
+            opening = [text[:OPENING_CHARACTERS] for text in self.prompt.inputs[:1] if isinstance(text, str)]
         return jsontext.utf8("\0".join(opening)) or None
 
 
@@ -83,6 +79,7 @@ class JsonCall(Call):
     """A call whose body is one JSON object."""
 
     cap_keys: ClassVar[tuple[str, ...]] = ()  # the one that every server honours comes first
+    prompt_keys: ClassVar[tuple[str, ...]] = ()  # what it reads as its prompt, and a policy refuses in other APIs
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
@@ -94,9 +91,11 @@ class JsonCall(Call):
     def inspect(cls, body: bytes, content_type: str) -> Self:
         if len(body) > LARGE_BODY_BYTES:
             hollowed = Hollowed(body)
+            require_few_values(hollowed.skeleton)
             call = cls(Fields(body, hollowed))
             if not hollowed.hides_text:
                 return call
+            require_few_values(body)
         return cls(Fields(body))
 
     def body(

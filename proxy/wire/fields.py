@@ -8,14 +8,20 @@ import base64
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
+import msgspec
+from msgspec import Raw
+
 from proxy.prompt import Media
 from proxy.refusal import Refusal, bad_request
 from proxy.wire import jsontext
+from proxy.wire.bounds import require_at_most
 from proxy.wire.hollow import KEPT_BYTES, MARK, Hollowed
 from proxy.wire.jsontext import Malformed, Piece
 
 MAX_KEYS = 1024
 MAX_MODEL_NAME = 512
+
+_EMPTY_ARRAY = Raw(b"[]")
 
 T = TypeVar("T")
 
@@ -39,15 +45,47 @@ class Fields:
             raise bad_request(f"{subject} is ambiguous: it has a duplicate key.")
         self._miscased = miscased(self._members)
         self._keys = {*self._members, *self._miscased}  # most of the keys that we look for are absent
-        self._standing: dict[str, Piece | None] = {}
+        self._changed = False
+
+    @property
+    def size(self) -> int:
+        return len(self._body)
 
     def mentions(self, keys: Iterable[str]) -> bool:
         """Whether it has any of them, in any letter case."""
         return not self._keys.isdisjoint(keys)
 
     def set(self, key: str, value: Piece | None) -> None:
-        """Gives a member new JSON in every body made from now on, or removes it. Readers still see the client's."""
-        self._standing[key] = value
+        """Gives a member new JSON, or removes it, for every reader and body from now on. Its other cases go too."""
+        folded = key.casefold()
+        if folded in self._miscased:
+            self._members = {name: raw for name, raw in self._members.items() if name.casefold() != folded}
+            self._miscased = miscased(self._members)
+        if value is None:
+            self._members.pop(key, None)
+        else:
+            self._members[key] = Raw(value)
+            self._keys.add(key)
+        self._changed = True
+
+    def emptied(self, *keys: str) -> "Fields":
+        """A copy to read, in which these arrays are empty."""
+        other = Fields.__new__(Fields)
+        vars(other).update(vars(self), _members=self._members | dict.fromkeys(keys, _EMPTY_ARRAY))
+        return other
+
+    def one_of(self, *keys: str) -> str:
+        """The one of these keys that is given."""
+        given = [key for key in keys if self.raw(key)]
+        if not given:
+            raise bad_request(f"'{keys[0]}' is required.", keys[0])
+        if len(given) > 1:
+            message = f"'{given[0]}' beside '{given[1]}' is ambiguous: servers differ on which they read."
+            raise bad_request(message, given[1])
+        return given[0]
+
+    def holds_object(self, key: str) -> bool:
+        return memoryview(self.raw(key) or b"")[:1] == b"{"
 
     def has(self, key: str) -> bool:
         """Even if it is null."""
@@ -94,6 +132,18 @@ class Fields:
         """A nested object, read as strictly. It is empty if the key is absent."""
         return Fields(bytes(self.raw(key) or b"{}"), path=f"{self._path}{key}.")
 
+    def sections(self, key: str, most: int) -> "list[Fields]":
+        """The same for an object or an array of them. Never empty."""
+        raw = bytes(self.raw(key) or b"{}")
+        if not raw.startswith(b"["):
+            return [self.section(key)]
+        try:
+            items = msgspec.json.decode(raw, type=list[Raw])
+        except ValueError:
+            raise self.wrong_type(key, "an object or an array of objects") from None
+        require_at_most(most, len(items), f"items in '{key}'", key)
+        return [Fields(bytes(item), path=f"{self._path}{key}.") for item in items or [Raw(b"{}")]]
+
     def model(self) -> str:
         name = self.text("model") or ""
         if len(name) > MAX_MODEL_NAME:
@@ -131,9 +181,7 @@ class Fields:
 
     def edited(self, changes: Mapping[str, Piece | None]) -> list[Piece]:
         """The object with these members replaced by new JSON. Every other value keeps its bytes."""
-        if self._standing:
-            changes = {**self._standing, **changes}
-        if not changes:
+        if not (changes or self._changed):
             return [self._body]
         text = jsontext.assemble(self._members, changes)
         return self._hollowed.refill(text) if self._hollowed else [text]

@@ -96,20 +96,10 @@ class Chat(_Generation):
     no_output: ClassVar[dict[str, Any]] = {"message": {"role": "assistant", "content": ""}}
 
     def _read_prompt(self, fields: Fields) -> Prompt | None:
-        messages = fields.array("messages")
-        if not messages:
+        if not fields.raw("messages"):
             return None
-        media: list[Media] = []
-        for number, message in enumerate(messages):
-            if type(message) is not dict:
-                raise fields.wrong_type(f"messages[{number}]", "an object")
-            for key in {"content", "images"}.intersection(miscased(message)):
-                raise ambiguous_case(f"messages[{number}].{key}")
-            media += (fields.media("image", image) for image in as_list(message.pop("images", None)))
-            message["content"] = message.get("content") or ""
-            if type(message["content"]) is not str:
-                raise fields.wrong_type(f"messages[{number}].content", "a string")
-        return prompts.conversation(messages, media, fields.array("tools"), _template_arguments(fields))
+        prompt = prompts.packed(fields, "messages", _read_conversation, takes_blocks=False)
+        return prompt if prompt.message_count else None
 
 
 class Generate(_Generation):
@@ -195,6 +185,21 @@ class LineStream(Stream):
 
     def error_event(self, message: str) -> bytes:
         return self.framer.event(OLLAMA.error_body(broken_stream(message)))
+
+
+def _read_conversation(fields: Fields) -> Prompt:
+    messages = prompts.read_messages(fields)
+    media: list[Media] = []
+    for number, message in enumerate(messages):
+        if type(message) is not dict:
+            raise fields.wrong_type(f"messages[{number}]", "an object")
+        for key in {"content", "images"}.intersection(miscased(message)):
+            raise ambiguous_case(f"messages[{number}].{key}")
+        media += (fields.media("image", image) for image in as_list(message.pop("images", None)))
+        message["content"] = message.get("content") or ""
+        if type(message["content"]) is not str:
+            raise fields.wrong_type(f"messages[{number}].content", "a string")
+    return prompts.conversation(messages, media, fields.array("tools"), _template_arguments(fields))
 
 
 def _template_arguments(fields: Fields) -> dict[str, Any]:

@@ -42,18 +42,12 @@ class Scoring(InputOnly):
 
 
 def _read_side(fields: Fields, keys: tuple[str, ...]) -> list[tuple[str | int, list[Media]]]:
-    given = [key for key in keys if fields.raw(key)]
-    if not given:
-        raise bad_request(f"'{keys[0]}' is required.", keys[0])
-    if len(given) > 1:
-        raise bad_request(
-            f"'{given[0]}' beside '{given[1]}' is ambiguous: servers differ on which they read.", given[1]
-        )
-    value = fields.value(given[0])
+    key = fields.one_of(*keys)
+    value = fields.value(key)
     items = value if type(value) is list and not _is_token_ids(value) else [value]
     if len(items) > MAX_PAIRS:
-        raise bad_request(f"'{given[0]}' has more than {MAX_PAIRS} items.", given[0])
-    return [_read_item(fields, given[0], item) for item in items]
+        raise bad_request(f"'{key}' has more than {MAX_PAIRS} items.", key)
+    return [_read_item(fields, key, item) for item in items]
 
 
 def _read_item(fields: Fields, key: str, item: Any) -> tuple[str | int, list[Media]]:

@@ -74,7 +74,9 @@ def test_long_base64_in_a_text_is_all_counted_as_text():
 
     call = inspect(messages=[{"role": "user", "content": text}])
 
-    assert (call.prompt.messages[0]["content"], call.prompt.text_bytes) == (text, len(text))
+    prompt = call.prompt.unpacked()
+    assert (prompt.messages[0]["content"], prompt.text_bytes) == (text, len(text))
+    assert len(text) <= call.prompt.text_bytes < len(text) + 20
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from typing import Any
 
 from proxy.evidence import Choice, Evidence, read_id
 from proxy.prompt import Media, Prompt
-from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
 from proxy.wire.anthropic.events import MessageStream
@@ -24,7 +23,7 @@ class Messages(JsonCall):
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)
         self.stream = bool(fields.flag("stream"))
-        self.prompt = _read_prompt(fields)
+        self.prompt = prompts.packed(fields, "messages", _read_prompt)
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         return MessageStream(framer)
@@ -47,9 +46,7 @@ class Messages(JsonCall):
 
 
 def _read_prompt(fields: Fields) -> Prompt:
-    given = fields.array("messages")
-    if given is None:
-        raise bad_request("'messages' is required.", "messages")
+    given = prompts.read_messages(fields)
     conversation = _Conversation(fields)
     if system := "".join(conversation.texts(fields.value("system"))):
         conversation.messages.append({"role": "system", "content": system})

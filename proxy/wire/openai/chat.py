@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 from proxy.prompt import Media, Prompt
-from proxy.refusal import bad_request
 from proxy.wire import prompts
 from proxy.wire.fields import Fields, ambiguous_case, miscased
 from proxy.wire.openai.generation import Generation
@@ -25,17 +24,24 @@ class Chat(Generation):
     chunk_object = "chat.completion.chunk"
 
     def _read_prompt(self, fields: Fields) -> None:
-        self.prompt = read_conversation(fields)
+        self.prompt = prompts.packed(fields, "messages", read_conversation)
 
     def _echoed(self, prompt_number: int) -> str:
         last = (self.prompt.messages or [{}])[-1]
         return last["content"] if last.get("role") == "assistant" else ""
 
 
-def read_conversation(fields: Fields) -> Prompt:
-    messages = fields.array("messages")
-    if messages is None:
-        raise bad_request("'messages' is required.", "messages")
+def read_conversation(fields: Fields, key: str = "messages") -> Prompt:
+    messages = prompts.read_messages(fields, key)
+    media = flatten(fields, messages)
+    arguments = {name: value for name in _TEMPLATE_ARGUMENTS if (value := fields.value(name)) is not None}
+    arguments.update(fields.mapping("chat_template_kwargs") or {})
+    functions = [{"type": "function", "function": function} for function in fields.array("functions") or ()]
+    return prompts.conversation(messages, media, fields.array("tools") or functions, arguments)
+
+
+def flatten(fields: Fields, messages: list[Any]) -> list[Media]:
+    """Makes each message's content a string, and returns the media that were among its parts."""
     media: list[Media] = []
     for number, message in enumerate(messages):
         if type(message) is not dict:
@@ -49,10 +55,7 @@ def read_conversation(fields: Fields) -> Prompt:
             message["content"] = ""
         elif type(content) is not str:
             raise fields.wrong_type(f"messages[{number}].content", "a string or an array of parts")
-    arguments = {key: value for key in _TEMPLATE_ARGUMENTS if (value := fields.value(key)) is not None}
-    arguments.update(fields.mapping("chat_template_kwargs") or {})
-    functions = [{"type": "function", "function": function} for function in fields.array("functions") or ()]
-    return prompts.conversation(messages, media, fields.array("tools") or functions, arguments)
+    return media
 
 
 def _join_parts(fields: Fields, parts: list[Any], media: list[Media]) -> str:

@@ -1,13 +1,17 @@
 """POST /v1/embeddings."""
 
+from typing import Any
+
 from proxy.evidence import Evidence, read_id
+from proxy.prompt import Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
+from proxy.wire.bounds import MAX_MESSAGES, require_at_most
 from proxy.wire.call import JsonCall
 from proxy.wire.counts import OUTSIDE_USAGE, read_report
 from proxy.wire.fields import Fields
-from proxy.wire.jsontext import count
-from proxy.wire.openai.chat import read_conversation
+from proxy.wire.jsontext import as_list, as_object, count
+from proxy.wire.openai.chat import flatten, read_conversation
 
 _TRUNCATION_KEYS = ("truncate_prompt_tokens", "max_tokens_per_doc", "truncate")  # vLLM's, Cohere's and TEI's
 
@@ -38,14 +42,39 @@ class InputOnly(JsonCall):
 class Embeddings(InputOnly):
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)
-        if fields.raw("input"):
-            self.prompt = prompts.read_inputs(fields, "input")
-        elif fields.raw("messages"):  # vLLM
-            self.prompt = read_conversation(fields)
-            self.prompt.template_arguments.setdefault("add_generation_prompt", False)
-        else:  # llama.cpp
-            self.prompt = prompts.read_inputs(fields, "content")
-        self.prompt.truncated = asks_to_truncate(fields)
+        # The second is vLLM's and the third llama.cpp's.
+        self.prompt = read_embedding_input(fields, next(filter(fields.raw, ("input", "messages")), "content"))
+
+
+def read_embedding_input(fields: Fields, key: str) -> Prompt:
+    """Texts or token ids. vLLM also takes a conversation, or a list of them, and Cohere a list of contents."""
+    value = fields.value(key)
+    first = next(iter(as_list(value)), None)
+    if type(first) is list and _is_message(next(iter(first), None)):
+        prompt = _read_batch(fields, key, value)
+    elif key == "messages" or "role" in as_object(first):
+        conversation = read_conversation(fields, key)
+        conversation.template_arguments.setdefault("add_generation_prompt", False)
+        prompt = prompts.repacked(conversation)
+    elif _is_message(first):
+        prompt = _read_batch(fields, key, [[each] for each in value])
+    else:
+        prompt = prompts.inputs_in(fields, key, value)
+    prompt.truncated = asks_to_truncate(fields)
+    return prompt
+
+
+def _is_message(item: object) -> bool:
+    return type(item) is dict and ("role" in item or "content" in item)
+
+
+def _read_batch(fields: Fields, key: str, conversations: list[Any]) -> Prompt:
+    """Each is one input. A recount sees its texts without the template."""
+    if any(type(messages) is not list for messages in conversations):
+        raise fields.wrong_type(key, "an array of conversations")
+    require_at_most(MAX_MESSAGES, max(len(conversations), sum(map(len, conversations))), "messages", key)
+    media = [item for messages in conversations for item in flatten(fields, messages)]
+    return prompts.plain(["\n".join(each["content"] for each in messages) for messages in conversations], media)
 
 
 def asks_to_truncate(fields: Fields) -> bool:

@@ -10,6 +10,7 @@ from proxy.prompt import Media, Prompt
 from proxy.refusal import Refusal
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
+from proxy.wire.bounds import MAX_MESSAGES, require_at_most
 from proxy.wire.call import JsonCall
 from proxy.wire.counts import read_report
 from proxy.wire.fields import Fields
@@ -38,7 +39,7 @@ class Responses(JsonCall):
         self.stream = bool(fields.flag("stream"))
         self.continues = fields.text("previous_response_id") or None
         self._stores = fields.flag("store") is not False
-        self.prompt = _read_prompt(fields)
+        self.prompt = prompts.packed(fields, "input", _read_prompt)
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         return ResponseStream(framer, self.model, self._stores)
@@ -85,6 +86,7 @@ def _read_prompt(fields: Fields) -> Prompt:
     if instructions := fields.text("instructions"):
         conversation.messages.append({"role": "system", "content": instructions})
     for key, items in (("previous_input_messages", fields.array("previous_input_messages")), ("input", given)):
+        require_at_most(MAX_MESSAGES, len(items or ()), "input items", key)
         for number, item in enumerate(items or ()):
             conversation.add(item, f"{key}[{number}]")
     tools = [_chat_tool(as_object(tool), f"tools[{number}]") for number, tool in enumerate(fields.array("tools") or ())]
