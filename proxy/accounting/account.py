@@ -81,6 +81,7 @@ class Account:
             prompt_likely=likely,
             prompt_at_most=at_most,
             count_prompt=self._recounts.prompt_total,
+            count_prompt_until=self._recounts.prompt_total,
             stream=call.stream,
             choices=call.choices,
             cap=self._own_cap,

@@ -11,7 +11,7 @@ from proxy.limits import Estimated
 from proxy.prompt import ServerTokenizer
 from proxy.upstreams import Pool, Upstream
 from proxy.upstreams.tokenize import tokenizer_of
-from proxy.usage import Audit, Counts, Source
+from proxy.usage import UNLIMITED, Audit, Counts, Source
 from proxy.wire.call import Call
 
 
@@ -20,6 +20,7 @@ class Recounts:
         self._counter = counter
         self._pool = pool
         self._ticket = ticket
+        self._tenant = ticket.caller.tenant
         self._resolution = resolution
         self._model = resolution.model.counted_as
         self._prompt = call.prompt
@@ -32,20 +33,23 @@ class Recounts:
         likely, at_most = self._counter.guess(self._model, self._prompt)
         return likely + self.earlier_turns, at_most + self.earlier_turns
 
-    async def prompt(self) -> Counts:
+    async def prompt(self, enough: int = UNLIMITED) -> Counts:
+        """A total above `enough` may be that of the prompt's beginning only, so it is not kept."""
         if self.known_prompt is None or self.known_prompt.source is Source.ESTIMATE:
-            counts = await self._counter.prompt(self._model, self._prompt, self._server())
-            self.known_prompt = (
-                Counts([counts.total + self.earlier_turns], Source.ESTIMATE) if self.earlier_turns else counts
-            )
+            counts = await self._counter.prompt(self._model, self._prompt, self._server(), self._tenant, enough)
+            if self.earlier_turns:
+                counts = Counts([counts.total + self.earlier_turns], Source.ESTIMATE)
+            if counts.total > enough:
+                return counts
+            self.known_prompt = counts
         return self.known_prompt
 
-    async def prompt_total(self) -> int:
-        counts = await self.prompt()
+    async def prompt_total(self, enough: int = UNLIMITED) -> int:
+        counts = await self.prompt(enough)
         return Estimated(counts.total) if counts.source is Source.ESTIMATE else counts.total
 
     async def texts(self, texts: Sequence[str]) -> Counts:
-        return await self._counter.texts(self._model, texts, self._server())
+        return await self._counter.texts(self._model, texts, self._server(), self._tenant)
 
     async def output(self, case: Case) -> Output:
         if not case.evidence.size:

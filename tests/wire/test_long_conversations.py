@@ -1,4 +1,4 @@
-"""A long conversation is outlined, not read. Whichever way it goes, the verdict and what a recount sees are the same."""
+"""A long conversation is outlined, not read. Either way, the verdict and what a recount sees are the same."""
 
 import gc
 import json
