@@ -85,6 +85,8 @@ class App:
     def _adopt(self, directory: Directory) -> None:
         self._services.directory = directory
         self.metrics.follow(directory)
+        if (draining := directory.draining()) != self.pool.draining:
+            self.pool.drain(draining)
 
     def _state(self) -> State:
         upstreams: dict[str, UpstreamState] = {}

@@ -18,6 +18,7 @@ class Caller:
     key_limits: Limits | None = None
     model_limits: Mapping[str, Limits] = field(default_factory=dict)
     models: frozenset[str] | None = None  # None allows every model
+    denied_models: frozenset[str] = frozenset()
     observe_only: bool = False
     invented: bool = False  # the client chose this name, by its key; so it must not become a metric label
     admin: bool = False
@@ -40,4 +41,6 @@ class Caller:
                 raise Refusal(403, "model_not_found", f"This key has no access to the model {named}.", param="model")
 
     def _allows(self, model: ResolvedModel) -> bool:
+        if self.denied_models and any(self.denied_models & each.names for each in model.lineage()):
+            return False
         return self.models is None or not self.models.isdisjoint(model.names)

@@ -3,33 +3,40 @@
 A key with `manages_keys` may make, rotate and revoke its own tenant's. What it makes has no more than it has itself.
 """
 
+import asyncio
 import math
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from proxy.admin.session import Session, conflict, forbidden, not_found, now_ms
+from proxy.admin.session import Session, conflict, forbidden, in_the_file, not_found, now_ms
 from proxy.admin.tenants import require_open
-from proxy.admin.views import Page, Paging, Seconds, Source, page_in_order
+from proxy.admin.views import Page, Paging, Seconds, Source, checked, merged, page_in_order
 from proxy.config import KeyTerms, Limits, Section, as_written, read_section
 from proxy.config.parameters import Sha256
-from proxy.config.values import Flag, SecondsOrZero
+from proxy.config.values import AS_LIST, SecondsOrZero
 from proxy.directory import Change, Directory, fingerprint
 from proxy.directory.credentials import digest_of, new_key
 from proxy.directory.entries import Revocation, StoredKey
 from proxy.refusal import bad_request
 
-MOST_KEYS = 1000  # of one tenant, that still work
+MOST_KEYS = 1000  # of one tenant, that are not revoked
 MOST_KEYS_EVER = 10_000  # that a tenant may reach by making its own
+_ENDING_LENGTH = 4
+
+KeyStatus = Literal["active", "expired", "revoked"]
 
 
 class KeyView(msgspec.Struct, kw_only=True):
     id: str
     tenant: str
     name: str | None
-    status: Literal["active", "expired", "revoked"]
+    status: KeyStatus
     source: Source
+    ending: str | None  # its last characters, if it was made here
+    service_account: str | None
     limits: dict[str, Any] | None
     manages_keys: bool
     created_at: Seconds | None
@@ -53,22 +60,22 @@ class Rotation(Section):
 
 
 class KeyQuery(Paging):
-    include_revoked: Flag = False
+    status: Annotated[list[KeyStatus], AS_LIST] | None = None  # by default, all that are not revoked
 
 
 async def list_keys(session: Session, name: str, query: KeyQuery) -> Page[KeyView]:
     """List a tenant's keys, oldest first."""
     session.require_sight_of(name)
-    directory = session.directory
-    ids = [
-        key_id
-        for key_id in _ids_of(directory, name)
-        if query.include_revoked or key_id == query.after or directory.clock() < directory.revoked_at(key_id)
-    ]
-    page = page_in_order(ids, query, str)
+    directory, wanted = session.directory, query.status or ("active", "expired")
+
+    def page_of_ids() -> Page[str]:
+        held = _keys_of(directory, name)
+        ids = [each for each, terms in held.items() if each == query.after or _status(directory, each, terms) in wanted]
+        return page_in_order(ids, query, str)
+
+    page = await asyncio.to_thread(page_of_ids)
     uses = await session.store.last_uses(page.data)
-    views = [_view(directory, name, key_id, uses.get(key_id)) for key_id in page.data]
-    return Page(data=views, first_id=page.first_id, last_id=page.last_id, has_more=page.has_more)
+    return page.holding([_view(directory, name, key_id, uses.get(key_id)) for key_id in page.data])
 
 
 async def get_key(session: Session, name: str, id: str) -> KeyView:
@@ -85,13 +92,27 @@ async def create_key(session: Session, name: str, body: NewKey) -> IssuedKey:
     secret = None if body.sha256 else new_key()
 
     def decide(directory: Directory) -> Change:
-        if directory.expires_at(body) <= directory.clock():
-            raise bad_request("expires: is in the past", "expires")
-        digest = digest_of(secret) if secret else bytes.fromhex(body.sha256 or "")
-        entry = _entry(session, directory, name, digest, body)
-        return Change("key.created" if secret else "key.imported", name, entry.name, put=[entry])
+        if secret:
+            return creation(session, directory, name, secret, body)
+        entry = _entry(session, directory, name, bytes.fromhex(body.sha256 or ""), body)
+        return Change("key.imported", name, entry.name, put=[entry])
 
-    return _issued(session, name, secret, *await session.store.commit(session.author, decide))
+    return issued(session, name, secret, *await session.commit_own(decide))
+
+
+async def patch_key(session: Session, name: str, id: str, body: Annotated[dict[str, Any], KeyTerms]) -> KeyView:
+    """Change a key's name, expiry or limits, with a JSON merge patch."""
+
+    def decide(directory: Directory) -> Change:
+        if _status(directory, id, _terms(directory, name, id)) == "revoked":
+            raise conflict("key_ended", "This key has been revoked. Make a new one.")
+        if id in _listed(directory, name) or (old := directory.entries.get(StoredKey, id)) is None:
+            raise in_the_file("This key")
+        new = replace(old, settings=_settings(directory, checked(KeyTerms, merged(old.settings, body))))
+        return Change("key.updated", name, id, put=[] if new == old else [new])
+
+    await session.commit(decide)
+    return await get_key(session, name, id)
 
 
 async def rotate_key(session: Session, name: str, id: str, body: Rotation) -> IssuedKey:
@@ -100,15 +121,14 @@ async def rotate_key(session: Session, name: str, id: str, body: Rotation) -> Is
     secret = new_key()
 
     def decide(directory: Directory) -> Change:
-        terms = _terms(directory, name, id)
-        if directory.entries.get(Revocation, id) or directory.expires_at(terms) <= directory.clock():
+        terms, stored = _terms(directory, name, id), directory.entries.get(StoredKey, id)
+        if directory.entries.get(Revocation, id) or _status(directory, id, terms) != "active":
             raise conflict("key_ended", "This key has expired, or has been revoked or rotated. Make a new one.")
-        entry, now = _entry(session, directory, name, digest_of(secret), terms), now_ms(directory)
-        from_ms = now + int(body.overlap * 1000) if body.overlap else 0
-        revocation = Revocation(name=id, tenant=name, created_ms=now, from_ms=from_ms)
-        return Change("key.rotated", name, entry.name, put=[entry, revocation])
+        made = creation(session, directory, name, secret, terms, stored.service_account if stored else None)
+        ended = revocation_of(directory, name, id, body.overlap)
+        return Change("key.rotated", name, made.subject, put=made.put, also=[ended])
 
-    return _issued(session, name, secret, *await session.store.commit(session.author, decide))
+    return issued(session, name, secret, *await session.commit_own(decide))
 
 
 async def revoke_key(session: Session, name: str, id: str) -> KeyView:
@@ -119,14 +139,39 @@ async def revoke_key(session: Session, name: str, id: str) -> KeyView:
         _terms(directory, name, id)
         return revocation_of(directory, name, id)
 
-    await session.store.commit(session.author, decide)
+    await session.commit_own(decide)
     return await get_key(session, name, id)
 
 
-def revocation_of(directory: Directory, tenant: str, key_id: str) -> Change:
-    revocation = Revocation(name=key_id, tenant=tenant, created_ms=now_ms(directory))
-    is_due = directory.clock() < directory.revoked_at(key_id)
-    return Change("key.revoked", tenant, key_id, put=[revocation] if is_due else [])
+async def revoke_unseen(session: Session, key_id: str) -> None:
+    """For when the config file cannot be read, so that nothing says whose the key is."""
+    await session.commit(lambda directory: revocation_of(directory, tenant_of(directory, key_id) or "", key_id))
+
+
+def tenant_of(directory: Directory, key_id: str) -> str | None:
+    if stored := directory.entries.get(StoredKey, key_id):
+        return stored.tenant
+    return next((held[0] for digest, held in directory.config.keyring.items() if fingerprint(digest) == key_id), None)
+
+
+def creation(
+    session: Session, directory: Directory, tenant: str, secret: str, terms: KeyTerms, account_id: str | None = None
+) -> Change:
+    entry = _entry(session, directory, tenant, digest_of(secret), terms)
+    entry = replace(entry, ending=secret[-_ENDING_LENGTH:], service_account=account_id)
+    return Change("key.created", tenant, entry.name, put=[entry])
+
+
+def revocation_of(directory: Directory, tenant: str, key_id: str, after_seconds: float = 0) -> Change:
+    now, earlier = now_ms(directory), directory.entries.get(Revocation, key_id)
+    from_ms = now + int(after_seconds * 1000) if after_seconds else 0
+    revocation = Revocation(name=key_id, tenant=tenant, created_ms=now, from_ms=from_ms)
+    return Change("key.revoked", tenant, key_id, put=[] if earlier and earlier.from_ms <= now else [revocation])
+
+
+def issued(session: Session, tenant: str, secret: str | None, key_id: str, repeated: bool) -> IssuedKey:
+    view = _view(session.directory, tenant, key_id, None)
+    return IssuedKey(**msgspec.structs.asdict(view), key=None if repeated else secret)
 
 
 def _require_manager(session: Session, tenant: str) -> None:
@@ -139,20 +184,27 @@ def _require_manager(session: Session, tenant: str) -> None:
 
 def _entry(session: Session, directory: Directory, tenant: str, digest: bytes, terms: KeyTerms) -> StoredKey:
     require_open(directory, tenant)
-    key_id, ids, now = fingerprint(digest), _ids_of(directory, tenant), directory.clock()
+    if directory.expires_at(terms) <= directory.clock():
+        raise bad_request("expires: is in the past", "expires")
+    key_id, held = fingerprint(digest), directory.entries.of_tenant(StoredKey, tenant)
     is_known = directory.entries.get(StoredKey, key_id) or directory.entries.get(Revocation, key_id)
     if is_known or digest in directory.config.keyring:
         raise conflict("key_exists", "This key is known already. A key has one tenant, and a revoked one stays so.")
-    if sum(now < directory.revoked_at(each) for each in ids) >= MOST_KEYS:
+    if sum(directory.clock() < directory.revoked_at(each.name) for each in held) >= MOST_KEYS:
         raise conflict("too_many_keys", f"A tenant may have {MOST_KEYS:,} keys. Revoke one first.")
     if not session.caller.admin:
-        if len(ids) >= MOST_KEYS_EVER:
+        if len(held) >= MOST_KEYS_EVER:
             raise conflict("too_many_keys", "This tenant has made too many keys. Ask the service's operator.")
         terms = _within_own(directory, tenant, session.caller.key_id, terms)
+    settings = _settings(directory, terms)
+    return StoredKey(name=key_id, tenant=tenant, created_ms=now_ms(directory), sha256=digest.hex(), settings=settings)
+
+
+def _settings(directory: Directory, terms: KeyTerms) -> dict[str, Any]:
     settings = {field: value for field, value in as_written(terms).items() if field in KeyTerms.model_fields}
     if terms.expires:  # with its offset, so that a change of time_zone does not move it
         settings["expires"] = terms.expires.replace(tzinfo=terms.expires.tzinfo or directory.config.zone).isoformat()
-    return StoredKey(name=key_id, tenant=tenant, created_ms=now_ms(directory), sha256=digest.hex(), settings=settings)
+    return settings
 
 
 def _within_own(directory: Directory, tenant: str, maker_id: str, terms: KeyTerms) -> KeyTerms:
@@ -173,11 +225,6 @@ def _within_own(directory: Directory, tenant: str, maker_id: str, terms: KeyTerm
     return terms.model_copy(update=tighter)
 
 
-def _issued(session: Session, tenant: str, secret: str | None, key_id: str, repeated: bool) -> IssuedKey:
-    view = _view(session.directory, tenant, key_id, None)
-    return IssuedKey(**msgspec.structs.asdict(view), key=None if repeated else secret)
-
-
 def _listed(directory: Directory, tenant: str) -> dict[str, KeyTerms]:
     if tenant not in directory:
         raise not_found("tenant", tenant)
@@ -185,9 +232,16 @@ def _listed(directory: Directory, tenant: str) -> dict[str, KeyTerms]:
     return {fingerprint(key.digest): key for key in listed.keys} if listed else {}
 
 
-def _ids_of(directory: Directory, tenant: str) -> list[str]:
-    stored = (key.name for key in directory.entries.of_tenant(StoredKey, tenant))
-    return list(dict.fromkeys([*_listed(directory, tenant), *stored]))
+def _keys_of(directory: Directory, tenant: str) -> dict[str, KeyTerms]:
+    stored = {key.name: read_section(KeyTerms, key.settings) for key in directory.entries.of_tenant(StoredKey, tenant)}
+    listed = _listed(directory, tenant)
+    return listed | stored | listed  # the file's come first, and win
+
+
+def _status(directory: Directory, key_id: str, terms: KeyTerms) -> KeyStatus:
+    if directory.clock() >= directory.revoked_at(key_id):
+        return "revoked"
+    return "expired" if directory.clock() >= directory.expires_at(terms) else "active"
 
 
 def _terms(directory: Directory, tenant: str, key_id: str) -> KeyTerms:
@@ -199,15 +253,17 @@ def _terms(directory: Directory, tenant: str, key_id: str) -> KeyTerms:
 
 
 def _view(directory: Directory, tenant: str, key_id: str, last_use: float | None) -> KeyView:
-    terms, now = _terms(directory, tenant, key_id), directory.clock()
+    terms = _terms(directory, tenant, key_id)
     stored, revocation = directory.entries.get(StoredKey, key_id), directory.entries.get(Revocation, key_id)
     expires_at = directory.expires_at(terms)
     return KeyView(
         id=key_id,
         tenant=tenant,
         name=terms.name,
-        status="revoked" if now >= directory.revoked_at(key_id) else "expired" if now >= expires_at else "active",
+        status=_status(directory, key_id, terms),
         source="api" if stored else "file",
+        ending=(stored.ending or None) if stored else None,
+        service_account=stored.service_account if stored else None,
         limits=as_written(terms.limits) if terms.limits else None,
         manages_keys=terms.manages_keys,
         created_at=stored.created_ms // 1000 if stored else None,

@@ -68,12 +68,19 @@ class Session:
         if self.if_match is not None and not _is_among(etag, self.if_match):
             raise Refusal(412, "precondition_failed", "Someone has changed this since you read it. Read it again.")
         if self.if_none_match is not None and _is_among(etag, self.if_none_match):
-            raise Refusal(412, "precondition_failed", "This exists already.")
+            raise Refusal(412, "precondition_failed", "There is one of this name already.")
 
     async def commit(self, decide: Callable[[Directory], Change]) -> Committed:
         """An owner's change, with its audit entry. See DirectoryStore.commit."""
         self.require_owner()
         return await self.store.commit(self.author, decide)
+
+    async def commit_own(self, decide: Callable[[Directory], Change]) -> Committed:
+        """A change that a tenant may also make, once the operation has checked that it is to its own things."""
+        if self.caller.admin:
+            return await self.commit(decide)
+        async with self.store.tenants_turn:
+            return await self.store.commit(self.author, decide)
 
 
 def forbidden(message: str) -> Refusal:

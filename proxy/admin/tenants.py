@@ -26,7 +26,7 @@ from proxy.config import TenantTerms, as_written
 from proxy.config.values import Flag, Name
 from proxy.directory import Change, Directory
 from proxy.directory.directory import ADMIN
-from proxy.directory.entries import LimitRaise, Revocation, StoredGrant, StoredKey, StoredTenant, Suspension
+from proxy.directory.entries import LimitRaise, ServiceAccount, StoredGrant, StoredKey, StoredTenant, Suspension
 from proxy.ledger import Ledger, Selection, Snapshot
 from proxy.refusal import bad_request
 
@@ -113,14 +113,15 @@ async def edit_tenant(
 async def delete_tenant(session: Session, name: str, ledger: Ledger) -> TenantDeleted:
     """Close a tenant. One that has records or credit is archived, and its name cannot be used again."""
     session.require_owner()
+    return await close_tenant(session, name, await ledger.report(ADMIN, lambda snapshot: has_records(snapshot, name)))
+
+
+async def close_tenant(session: Session, name: str, is_in_ledger: bool) -> TenantDeleted:
     await session.store.refresh()
     keys = [key.name for key in session.directory.entries.of_tenant(StoredKey, name)]
-    selection = Selection(only={"tenant": [name]})
     # A key's use tells of requests that are still open, or whose records another replica has yet to ship.
-    if await session.store.last_uses(keys) or await ledger.report(ADMIN, lambda books: _has_any(books, selection)):
-        await archive_tenant(session, name)
-    else:
-        await session.commit(lambda directory: _closing(session, directory, name, keep=False))
+    keep = is_in_ledger or bool(await session.store.last_uses(keys))
+    await session.commit(lambda directory: _closing(session, directory, name, keep=keep))
     return TenantDeleted(id=name, archived=session.directory.is_archived(name))
 
 
@@ -147,6 +148,10 @@ def view_of(directory: Directory, name: str) -> TenantView:
         archived_at=stored.archived_ms // 1000 if stored and stored.archived_ms else None,
         etag=etag_of(settings),
     )
+
+
+def has_records(snapshot: Snapshot, name: str) -> bool:
+    return any(totals.requests for totals in snapshot.totals(Selection(only={"tenant": [name]})).values())
 
 
 def require_open(directory: Directory, name: str) -> None:
@@ -203,13 +208,8 @@ def _closing(session: Session, directory: Directory, name: str, *, keep: bool) -
     if keep or entries.of_tenant(StoredGrant, name):
         return Change("tenant.archived", name, name, put=[replace(stored, archived_ms=now_ms(directory))])
     keys = entries.of_tenant(StoredKey, name)
-    revocations = filter(None, (entries.get(Revocation, key.name) for key in keys))
-    raises = entries.of_tenant(LimitRaise, name)
-    return Change("tenant.deleted", name, name, remove=[stored, *keys, *revocations, *raises])
-
-
-def _has_any(snapshot: Snapshot, selection: Selection) -> bool:
-    return any(totals.requests for totals in snapshot.totals(selection).values())
+    rest = [*entries.of_tenant(LimitRaise, name), *entries.of_tenant(ServiceAccount, name)]
+    return Change("tenant.deleted", name, name, remove=[stored, *keys, *rest])
 
 
 def _matching(directory: Directory, query: TenantQuery) -> Iterator[str]:

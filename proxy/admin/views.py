@@ -13,6 +13,7 @@ from proxy.config.values import Name
 from proxy.refusal import bad_request
 
 T = TypeVar("T")
+U = TypeVar("U")
 S = TypeVar("S", bound=Section)
 
 Source = Literal["file", "api"]
@@ -30,6 +31,10 @@ class Page(msgspec.Struct, Generic[T], kw_only=True):
     first_id: str | None
     last_id: str | None
     has_more: bool
+
+    def holding(self, data: list[U]) -> "Page[U]":
+        """The same page, with another view of each item."""
+        return Page(data=data, first_id=self.first_id, last_id=self.last_id, has_more=self.has_more)
 
 
 class Configured(msgspec.Struct, kw_only=True):
@@ -95,7 +100,7 @@ def merged(target: object, patch: object) -> Any:
 def as_json(view: object) -> object:
     """Ready for msgspec to encode."""
     if isinstance(view, Page):
-        return msgspec.structs.replace(view, data=[as_json(each) for each in view.data])
+        return view.holding([as_json(each) for each in view.data])
     if isinstance(view, Configured):
         fields = msgspec.structs.asdict(view)
         return {**fields.pop("settings"), **fields}

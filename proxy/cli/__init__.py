@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-COMMANDS = ("serve", "demo", "check", "usage", "keys", "ledger")
+COMMANDS = ("init", "serve", "demo", "check", "usage", "tenants", "keys", "ledger")
 
 
 class LazyGroup(click.Group):

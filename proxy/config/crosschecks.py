@@ -10,6 +10,11 @@ from proxy.usage import Tariff
 
 _MOST_NAMED = 5
 
+UNSHARED_DIRECTORY = (
+    "there is `redis` but no `ledger.postgres`, so tenants, keys and credit are stored by each replica for itself: "
+    "if you run several, a key that is revoked on one still works on the others"
+)
+
 
 def contradictions(config: Config) -> Iterator[Problem]:
     for check in (_process, _upstreams, _names, _redis, _files, _aliases, _plans, _keys):
@@ -48,10 +53,12 @@ def _redis(config: Config) -> Iterator[Problem]:
 
 def _files(config: Config) -> Iterator[Problem]:
     files: dict[KeyPath, Path | None] = {
-        ("tls", "cert_file"): config.tls.cert_file if config.tls else None,
-        ("tls", "key_file"): config.tls.key_file if config.tls else None,
-        ("redis", "ca_file"): config.redis.ca_file if config.redis else None,
+        (key, file): getattr(tls, file)
+        for key, tls in (("tls", config.tls), ("admin_tls", config.admin_tls))
+        for file in ("cert_file", "key_file")
+        if tls
     }
+    files["redis", "ca_file"] = config.redis.ca_file if config.redis else None
     files |= {("upstreams", index, "ca_file"): upstream.ca_file for index, upstream in enumerate(config.upstreams)}
     for path, file in files.items():
         if file and not (os.access(file, os.R_OK) and file.is_file()):
@@ -104,12 +111,15 @@ def warnings(config: Config) -> list[str]:
             "anyone who can reach it can use the upstreams"
         )
     if config.tenants is not None and config.tenant_header is None:
-        if not config.tenants:
-            found.append("`tenants` lists nobody, so every request is refused")
-        if keyless := [name for name, tenant in config.tenants.items() if not tenant.keys]:
+        keyless = [name for name, tenant in config.tenants.items() if not tenant.keys]
+        if not (config.tenants or config.has_owner):
+            found.append("`tenants` lists nobody, so every request is refused until `tallygate tenants` adds someone")
+        if keyless and not config.has_owner:
             found.append(f"these tenants have no keys, so nobody can act as them: {_some(keyless)}")
         if config.default_plan:
             found.append("`default_plan` has no effect: it is for tenants that are not listed, and those are refused")
+    if config.has_owner and config.redis and not config.ledger.postgres:
+        found.append(UNSHARED_DIRECTORY)
     return found
 
 

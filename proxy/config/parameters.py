@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from proxy.config.values import text, whole
+from proxy.config.values import Names, at_most, text, whole
 
 
 def _sha256(value: object) -> str:
@@ -17,3 +17,5 @@ def _sha256(value: object) -> str:
 Sha256 = Annotated[str, PlainValidator(_sha256)]
 PageSize = Annotated[int, PlainValidator(whole(1, 1000, {"": 1}, "100"))]
 UnixSeconds = Annotated[int, PlainValidator(whole(0, 10**11, {"": 1}, "1798761600"))]
+Lifetime = Annotated[int, PlainValidator(whole(1, 100 * 366 * 86400, {"": 1}, "86400"))]  # in seconds
+Filter = Annotated[Names, at_most(200)]

@@ -131,12 +131,13 @@ PriceChanges = Annotated[list[PriceChange], AS_LIST, at_most(1000), AfterValidat
 
 
 class Plan(Section):
-    never_blank = "models|plan|prepaid"
+    never_blank = "models|denied_models|plan|prepaid"
 
     limits: Limits | None = None
     model_limits: dict[Name, Limits] = Field(default_factory=dict)
     user_limits: Limits | None = None
     models: Names | None = None
+    denied_models: Names | None = None
     observe_only: Flag | None = None
     prepaid: Flag | None = None
     low_balance: Money | None = None
@@ -278,6 +279,7 @@ class Config(Section):
     listen: HostAndPort = Address("127.0.0.1", 8080)
     admin_listen: HostAndPort = Address("127.0.0.1", 9464)
     tls: Tls | None = None
+    admin_tls: Tls | None = None
     workers: Workers = 1
     data_dir: Location = Field(default=Path("data"), validate_default=True)
     redis: Redis | None = None
@@ -321,6 +323,10 @@ class Config(Section):
     @property
     def zone(self) -> tzinfo:
         return UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone)
+
+    @property
+    def has_owner(self) -> bool:
+        return any(key.role == "owner" for key in self.admin_keys)
 
     def timestamp(self, moment: datetime) -> float:
         """A moment that was written with no offset is in `time_zone`."""

@@ -6,7 +6,7 @@ An entry is kept as JSON under its `kind`, so released kinds and fields keep the
 
 from __future__ import annotations  # HashTrieMap is generic only to a type checker
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -137,6 +137,11 @@ class Entries:
         """Oldest first."""
         found = self._by_tenant.get((kind.kind, tenant), _NONE).values()
         return cast(list[E], sorted(found, key=lambda entry: (entry.created_ms, entry.name)))
+
+    def tenant_on(self, plans: Container[str]) -> str | None:
+        """One that is on any of these plans, and not archived."""
+        on_them = (each for each in self.all(StoredTenant) if each.settings.get("plan") in plans)
+        return next((each.name for each in on_them if each.archived_ms is None), None)
 
     def replaced_by(self, edit: Edit) -> Entry | None:
         return self._by_kind.get(edit.kind, _NONE).get(edit.name)

@@ -18,15 +18,11 @@ _LONG_SECONDS = 120.0  # for a transaction that reads or writes every entry
 _COPY_RETRY_SECONDS = 30.0
 
 
-def has_owner(config: Config) -> bool:
-    return any(key.role == "owner" for key in config.admin_keys)
-
-
 class Follower:
     def __init__(self, config: Config, announce: Callable[[Entries, list[Edit] | None], None]) -> None:
         """`announce` gets each new state, with the edits that led to it if it follows from the last."""
         self._announce = announce
-        self._has_owner = has_owner(config)
+        self._has_owner = config.has_owner
         self._db = database_of(config)
         self._file = config.data_dir / FILE_NAME
         self._copy = SqliteDatabase(config.data_dir / COPY_NAME) if config.ledger.postgres else None

@@ -12,12 +12,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from proxy.config import Config
+from proxy.config import Config, ConfigError
 from proxy.directory.changes import Author, Change
 from proxy.directory.database import SECONDS, Database, database_of
 from proxy.directory.directory import Directory
 from proxy.directory.entries import Edit, Entries
-from proxy.directory.follower import Follower, has_owner
+from proxy.directory.follower import Follower
 from proxy.ledger import LedgerError
 from proxy.refusal import Refusal
 
@@ -51,6 +51,7 @@ class DirectoryStore:
         self.directory = Directory(config, clock, on_key_use=self._uses.__setitem__)
         self._is_read = False  # from the database, or from its copy
         self.is_away = False
+        self.tenants_turn = asyncio.Lock()  # so that an operator's change waits behind one tenant's at most
         self._on_change = on_change
         self._follower = Follower(config, self._announce)
         # Queries have a thread and a connection of their own, so that none of them delays a revocation.
@@ -63,11 +64,16 @@ class DirectoryStore:
     @property
     def is_missing(self) -> bool:
         """Keys that were made or revoked through the API may exist, and this replica has never heard of them."""
-        return has_owner(self.directory.config) and not self._is_read
+        return self.directory.config.has_owner and not self._is_read
 
     async def start(self) -> None:
         """PostgreSQL need not be up."""
         await self.prepare(self.directory.config)
+
+    async def read(self) -> None:
+        """In place of `start`, for a command: the database as it is now, or LedgerError."""
+        self._loop = asyncio.get_running_loop()
+        await self._loop.run_in_executor(self._following, self._follower.catch_up)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -122,6 +128,10 @@ class DirectoryStore:
 
     async def prepare(self, config: Config) -> None:
         """Begins to follow the database if this config has a use for it. It comes before `reconfigure`."""
+        after = self.directory.with_config(config)
+        dropped = {name for name in self.directory.config.plans if after.plan(name) is None}
+        if dropped and (tenant := await asyncio.to_thread(after.entries.tenant_on, dropped)):
+            raise ConfigError(f"plans: lacks the plan that the tenant {tenant!r} is on; move its tenants first")
         if self._tasks or (config.tenants is None and not config.admin_keys):
             return
         self._loop = asyncio.get_running_loop()
@@ -159,7 +169,7 @@ class DirectoryStore:
                 await self._save_uses()
 
     async def _save_uses(self) -> None:
-        if not self._uses or not (has_owner(self.directory.config) or self.directory.entries.revision):
+        if not self._uses or not (self.directory.config.has_owner or self.directory.entries.revision):
             return
         uses = dict(islice(self._uses.items(), _MOST_USES_SAVED))
         with suppress(Refusal):  # they stay for the next time

@@ -21,6 +21,7 @@ def assemble(name: str, own: Tenant, plan: Plan, config: Config, raises: Iterabl
         model_limits=plan.model_limits | model_limits,
         user_limits=_merged(plan.user_limits, own.user_limits),
         models=None if models is None else frozenset(models),
+        denied_models=frozenset(_first_set(own.denied_models, plan.denied_models) or ()),
         observe_only=bool(_first_set(own.observe_only, plan.observe_only, config.observe_only)),
         prepaid=bool(_first_set(own.prepaid, plan.prepaid)),
         low_balance=None if low_balance is None else picos(low_balance),

@@ -24,14 +24,14 @@ async def limits(request: web.BaseRequest, caller: Caller, services: Services) -
         "enforced": not caller.observe_only,
         "currency": services.config.currency,
         "models": None if caller.models is None else sorted(caller.models),
-        "data": [_entry(gauge) for gauge in gauges],
+        "data": [gauge_entry(gauge) for gauge in gauges],
     }
     return web.Response(
         body=_ENCODER.encode(body), content_type="application/json", headers={"Cache-Control": "no-store"}
     )
 
 
-def _entry(gauge: Gauge) -> dict[str, Any]:
+def gauge_entry(gauge: Gauge) -> dict[str, Any]:
     meter = gauge.meter
     scope, _, subject = meter.scope.partition(":")
 

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import signal
 import socket
+import ssl
 
 from proxy import logs
 from proxy.config import Config, warnings
@@ -15,7 +16,7 @@ from proxy.server.admin import MOST_CONNECTIONS, Admin
 from proxy.server.engine import Engine
 from proxy.server.listener import Listener
 from proxy.server.reload import ConfigFile, Reloader, summary
-from proxy.server.sockets import address_of, bind
+from proxy.server.sockets import address_of, bind, tls_context
 from proxy.server.tasks import finishes_before
 
 log = logging.getLogger(__name__)
@@ -58,12 +59,14 @@ class _Lifecycle:
         loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         loop.add_signal_handler(signal.SIGHUP, self._reload.set if self._file else self._stopping.set)
+        admin_tls = tls_context(self._config.admin_tls, "admin_tls")
         engine = _engine(self._config, self._public)
         routes = Admin(lambda: self._unready(engine), engine.scrape, engine.manage)
         admin = Listener(self._admin, routes.handle, MOST_CONNECTIONS)
+        admin.tls = admin_tls
         admin.start()
         try:
-            if not await finishes_before(self._serve(engine), self._stopping):
+            if not await finishes_before(self._serve(engine, admin), self._stopping):
                 log.info("draining: open requests may finish; press Ctrl-C again to end them now")
         finally:
             self._stopping.set()
@@ -71,8 +74,11 @@ class _Lifecycle:
             await admin.close(0)
         log.info("stopped")
 
-    async def _serve(self, engine: Engine) -> None:
-        reloader = Reloader(self._file, self._config, engine) if self._file else None
+    async def _serve(self, engine: Engine, admin: Listener) -> None:
+        def renew(context: ssl.SSLContext | None) -> None:
+            admin.tls = context
+
+        reloader = Reloader(self._file, self._config, engine, renew) if self._file else None
         models = await engine.start()
         self._started = True
         self._announce(models)
@@ -90,11 +96,13 @@ class _Lifecycle:
     def _announce(self, models: list[str]) -> None:
         config = self._config
         url = f"{'https' if config.tls else 'http'}://{address_of(self._public)}"
-        admin_url = f"http://{address_of(self._admin)}"
+        admin_url = f"{'https' if config.admin_tls else 'http'}://{address_of(self._admin)}"
         workers = f", {config.workers} workers" if config.workers > 1 else ""
         fields = {"url": url, "admin_url": admin_url}
         log.info("listening on %s (%s%s)", url, summary(config), workers, extra={"fields": fields})
-        log.info("admin on %s: /metrics, /healthz, /readyz", admin_url)
+        log.info(
+            "admin on %s: /metrics, /healthz, /readyz%s", admin_url, ", /openapi.json" if config.admin_keys else ""
+        )
         for upstream in config.upstreams:
             log.info("upstream %s: %s", upstream.name, upstream.url)
         for line in models:

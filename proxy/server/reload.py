@@ -6,7 +6,8 @@ Files are polled through their paths, which also sees a symlink being swapped, a
 
 import asyncio
 import logging
-from collections.abc import Mapping
+import ssl
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 from proxy.config import Config, ConfigError, load, warnings
 from proxy.config.loading import sharing_tenants
 from proxy.server.engine import Engine, ServerError
+from proxy.server.sockets import tls_context
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,14 @@ class ConfigFile:
 
 
 class Reloader:
-    def __init__(self, file: ConfigFile, config: Config, engine: Engine) -> None:
+    def __init__(
+        self,
+        file: ConfigFile,
+        config: Config,
+        engine: Engine,
+        on_admin_tls: Callable[[ssl.SSLContext | None], None] = lambda context: None,
+    ) -> None:
+        self._on_admin_tls = on_admin_tls
         self._file = file
         self._config = config
         self._engine = engine
@@ -70,6 +79,7 @@ class Reloader:
     async def reload(self) -> None:
         try:
             config, notes = await asyncio.to_thread(self._read)
+            admin_tls = await asyncio.to_thread(tls_context, config.admin_tls, "admin_tls")
             await self._engine.reconfigure(config)
         except _StillChanging:
             return  # the next looks will find the change
@@ -78,6 +88,7 @@ class Reloader:
         except Exception:
             log.exception("the config was not reloaded, and the old one stays in force")
         else:
+            self._on_admin_tls(admin_tls)
             self._adopt(config, notes)
             return
         self._engine.note_rejection(True)
@@ -98,14 +109,15 @@ class Reloader:
             # A file cut short looks just like this.
             raise ServerError(f"{self._file.path}: has no `tenants` now, which would admit everyone; restart to do so")
         kept = [key for key in NEED_A_RESTART if getattr(old, key) != getattr(new, key)]
-        kept += ["tls"] if (old.tls is None) != (new.tls is None) else []
+        kept += [key for key in ("tls", "admin_tls") if (getattr(old, key) is None) != (getattr(new, key) is None)]
         config = new.model_copy(update={key: getattr(old, key) for key in kept})
         notes = [f"these changes need a restart, and are not in force: {', '.join(kept)}"] if kept else []
         return config, notes + warnings(config)
 
     def _versions(self) -> list[Version]:
-        tls = self._config.tls
-        return [version_of(path) for path in (self._file.path, *((tls.cert_file, tls.key_file) if tls else ()))]
+        sections = filter(None, (self._config.tls, self._config.admin_tls))
+        files = [path for tls in sections for path in (tls.cert_file, tls.key_file)]
+        return [version_of(path) for path in (self._file.path, *files)]
 
 
 def summary(config: Config) -> str:

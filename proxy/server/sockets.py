@@ -35,7 +35,7 @@ def address_of(listening: socket.socket) -> Address:
     return Address(*listening.getsockname()[:2])
 
 
-def tls_context(tls: Tls | None) -> ssl.SSLContext | None:
+def tls_context(tls: Tls | None, key: str = "tls") -> ssl.SSLContext | None:
     if tls is None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -45,7 +45,7 @@ def tls_context(tls: Tls | None) -> ssl.SSLContext | None:
         context.load_cert_chain(tls.cert_file, tls.key_file, password="")  # without one, OpenSSL would prompt
     except ssl.SSLError:
         advice = "they must be PEM files that belong together, and the key must have no passphrase"
-        raise ServerError(f"tls: cannot use {tls.cert_file} with {tls.key_file}: {advice}") from None
+        raise ServerError(f"{key}: cannot use {tls.cert_file} with {tls.key_file}: {advice}") from None
     except OSError as error:
-        raise ServerError(f"tls: cannot read {tls.cert_file} or {tls.key_file}: {error.strerror}") from None
+        raise ServerError(f"{key}: cannot read {tls.cert_file} or {tls.key_file}: {error.strerror}") from None
     return context

@@ -13,10 +13,12 @@ def test_version():
 def test_help_lists_every_command():
     listed = run_tallygate("--help").stdout.partition("Commands:")[2]
     assert [line.split()[0] for line in listed.strip().splitlines()] == [
+        "init",
         "serve",
         "demo",
         "check",
         "usage",
+        "tenants",
         "keys",
         "ledger",
     ]
