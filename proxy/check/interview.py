@@ -10,13 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
-
 from proxy.check.sample import Sample
 from proxy.counting import Counter
 from proxy.prompt import Prompt
 from proxy.refusal import Refusal
 from proxy.upstreams import Outbound, Pool, Reply, Upstream
+from proxy.upstreams.failure import Failure
 from proxy.upstreams.injection import Level
 from proxy.upstreams.tokenize import tokenizer_of
 from proxy.usage import Counts
@@ -127,7 +126,7 @@ class Interviewer:
                     reply.abort()
         except TimeoutError:
             raise self._failure(504, f"did not answer within {self.seconds:g} s") from None
-        except (aiohttp.ClientError, OSError, RuntimeError, Overrun):
+        except (Failure, Overrun):
             raise self._failure(502, "broke off its answer") from None
         sample.tokens = (await self.counter.texts(self.counted_as, [sample.text], None)).total
         return sample
@@ -139,15 +138,16 @@ class Interviewer:
 async def _read(reply: Reply) -> Sample:
     framer = framer_for(reply.headers.get("Content-Type", "")) if reply.status == 200 else None
     sample, body = Sample(reply.status, streamed=framer is not None), b""
-    content = reply.response.content
-    while not sample.cut and (data := await content.readany()):
+    size = 0
+    while not sample.cut and (data := await reply.response.readany()):
+        size += len(data)
         if framer is None:
             body += data
         else:
             for event in framer.feed(data):
                 sample.read(framer.payload(event) or b"")
                 sample.body = event if is_error_line(event) else sample.body
-        sample.cut = (sample.pieces > MOST_PIECES and not sample.finishes) or content.total_bytes > MOST_BYTES
+        sample.cut = (sample.pieces > MOST_PIECES and not sample.finishes) or size > MOST_BYTES
     if framer is not None:
         sample.read(framer.payload(framer.remainder()) or b"")
     elif reply.status == 200:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 
 from proxy.config import Config
-from proxy.upstreams import link
 from proxy.upstreams.injection import REJECTIONS, Level, only_our_options, rejects_options
 from proxy.upstreams.outbound import Outbound
 from proxy.upstreams.reply import Reply
@@ -34,18 +33,18 @@ async def attempt(
         reply = Reply(upstream, response, level is not Level.NOTHING)
         try:
             if (level and reply.status in REJECTIONS) or (has_spare and reply.status in WORTH_ANOTHER_SERVER):
-                reply.body = await link.read_body(response, config.max_response_bytes, config.timeouts.idle)
+                reply.body = await response.read(config.max_response_bytes, config.timeouts.idle)
             elif has_spare:
-                await link.await_body(response, config.timeouts.idle)
+                await response.begun(config.timeouts.idle)
         except BaseException:
-            link.abort(response)
+            response.abort()
             raise
         if not (level and reply.body and rejects_options(reply.status, reply.body)):
             break
         level = Level(level - 1)
     if reply.status == 200 and reply.is_stream:
         if upstream.profile.closes_after_stream:
-            link.do_not_reuse(response)
+            response.do_not_reuse()
         if first:
             _learn(upstream, outbound, first, level)
     return reply

@@ -3,9 +3,8 @@
 import errno
 import os
 import socket
+import ssl
 from enum import Enum, auto
-
-import aiohttp
 
 from proxy.refusal import Refusal
 
@@ -35,24 +34,33 @@ class Failure(Exception):
         self.sent = fault is not Fault.UNREACHABLE  # the server may have seen the request
 
     def refusal(self, upstream: str) -> Refusal:
-        return Refusal(*_ANSWERS[self.fault], f"The upstream {upstream} {self.cause}.")
+        # After a silence the server may still be generating, and an SDK's retry would have it do the work again.
+        final = self.fault is Fault.SILENT
+        return Refusal(*_ANSWERS[self.fault], f"The upstream {upstream} {self.cause}.", final=final)
 
 
-def cannot_connect(error: BaseException, seconds: float) -> Failure:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        why = getattr(error.certificate_error, "verify_message", "it could not be verified")
-        return Failure(Fault.UNREACHABLE, f"has a TLS certificate that is not trusted: {why.rstrip('.')}")
-    if isinstance(error, aiohttp.ClientSSLError):
+class Unanswered(Failure):
+    """The connection ended before a byte of the answer."""
+
+
+def cannot_connect(error: OSError, seconds: float) -> Failure:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        why = error.verify_message.rstrip(".")
+        return Failure(Fault.UNREACHABLE, f"has a TLS certificate that is not trusted: {why}")
+    if isinstance(error, ssl.SSLError):
         return Failure(Fault.UNREACHABLE, "failed the TLS handshake")
     if isinstance(error, TimeoutError):
         return Failure(Fault.UNREACHABLE, f"did not accept a connection within {seconds:g} s")
-    number = getattr(error, "errno", None)
-    if number in (errno.EMFILE, errno.ENFILE):
+    if error.errno in (errno.EMFILE, errno.ENFILE):
         return Failure(Fault.LOCAL, "could not be reached, because the proxy is out of file descriptors")
-    if isinstance(error, aiohttp.ClientConnectorDNSError) or isinstance(error.__cause__, socket.gaierror):
+    if isinstance(error, socket.gaierror):
         return Failure(Fault.UNREACHABLE, "has a host name that does not resolve")
-    why = os.strerror(number).lower() if number else "the connection failed"
+    why = os.strerror(error.errno).lower() if error.errno else "the connection failed"
     return Failure(Fault.UNREACHABLE, f"could not be reached: {why}")
+
+
+def broke_off() -> Failure:
+    return Failure(Fault.BROKEN, "broke off its answer")
 
 
 def silent(seconds: float) -> Failure:

@@ -1,105 +1,93 @@
-"""HTTP/1.1 to one server, on aiohttp's connector and response parser.
+"""HTTP/1.1 to one server: its address, its idle connections, and the head of each request.
 
-There is no ClientSession, because its conveniences are a proxy's faults: a total timeout, a cookie jar, added headers,
-redirects, re-quoted URLs, and a task for each body. What goes out is what the caller gave, plus Host, Content-Length
-and `Accept-Encoding: identity`. This is the one module that leans on aiohttp below its documented surface.
+It is no general client, because their conveniences are a proxy's faults: a total timeout, a cookie jar, added headers,
+redirects and re-quoted URLs. What goes out is what the caller gave, plus Host, Content-Length and
+`Accept-Encoding: identity`.
 
 A request is sent twice only when a reused connection ends at once without a byte of answer: the server had closed it.
 """
 
 import asyncio
-import logging
+import socket
 import ssl
+import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from weakref import WeakSet
+from functools import cache
+from typing import Any
 
-import aiohttp
-from aiohttp import ClientResponse
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.connector import Connection
-from aiohttp.helpers import TimerNoop
-from aiohttp.http import HttpProcessingError, StreamWriter
+import aiohappyeyeballs
 from yarl import URL
 
-from proxy.upstreams.failure import Failure, Fault, cannot_connect, silent
+from proxy.upstreams.connection import ServerConnection
+from proxy.upstreams.failure import Failure, Fault, Unanswered, cannot_connect
+from proxy.upstreams.response import Response
 
-log = logging.getLogger(__name__)
-
-Pieces = Sequence[bytes | memoryview]
-
-IDLE_SECONDS = 4  # uvicorn and llama.cpp drop an idle connection at 5
 STALE_SECONDS = 2.0  # a connection that outlives the request by this long was not already closed
-READ_BUFFER = 16 * 1024  # reading pauses at twice this
-WRITE_SLICE = 128 * 1024
-MAX_HEADER = 32 * 1024
+ADDRESS_SECONDS = 10  # for which a host's addresses are kept
+NEXT_ADDRESS_SECONDS = 0.25  # before another of them is tried as well
 
 _OURS = frozenset({"host", "content-length", "accept-encoding", "transfer-encoding", "expect"})
 _CREDENTIALS = frozenset({"authorization", "x-api-key", "api-key"})
-_READ_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
-_NO_TIMER = TimerNoop()
 
 
 class Connections:
     """The sockets to every server. They outlive any one config, so a reload disturbs no stream."""
 
     def __init__(self) -> None:
-        self.used: WeakSet[ResponseHandler] = WeakSet()
-
-    @cached_property
-    def pooled(self) -> aiohttp.TCPConnector:
-        return aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
-
-    @cached_property
-    def fresh(self) -> aiohttp.TCPConnector:
-        return aiohttp.TCPConnector(limit=0, force_close=True)
+        self.open: set[ServerConnection] = set()
 
     async def close(self) -> None:
-        await self.pooled.close(abort_ssl=True)
-        await self.fresh.close(abort_ssl=True)
+        for connection in list(self.open):
+            connection.abort()
+        await asyncio.sleep(0)  # the loop closes a socket on its next turn
 
 
 class Link:
     def __init__(
         self, connections: Connections, url: URL, api_key: str | None, tls: ssl.SSLContext | None, connect: float
     ) -> None:
+        self.idle: dict[ServerConnection, None] = {}  # each leaves by itself, when it has been idle for long
         self._connections = connections
-        self._origin = url.origin()
+        self._url = url
         self._prefix = url.raw_path.rstrip("/")
         self._tls = tls
         self._connect_seconds = connect
-        self._timeout = aiohttp.ClientTimeout(total=None, connect=connect)
+        self._addresses: list[Any] = []
+        self._addresses_expire = 0.0
         self._dropped = _OURS | _CREDENTIALS if api_key else _OURS
         self._own_headers = [f"Host: {url.host_port_subcomponent}", "Accept-Encoding: identity"]
         if api_key:
             self._own_headers.append(f"Authorization: Bearer {api_key}")
-
-    @cached_property
-    def _address(self) -> aiohttp.ClientRequest:
-        """The connector takes its destination in the form of a request. This one is never sent."""
-        return aiohttp.ClientRequest("GET", self._origin, loop=asyncio.get_running_loop(), ssl=self._tls or True)
 
     async def request(
         self,
         method: str,
         target: str,
         headers: Mapping[str, str],
-        body: Pieces,
+        body: Sequence[bytes | memoryview],
         seconds: float,
         on_sent: Callable[[], None] = lambda: None,
-    ) -> ClientResponse:
+    ) -> Response:
         """Returns once the response's headers are in, or raises Failure. The response does not refer to the body."""
         size = sum(map(len, body))
         pieces = [self._head(method, target, headers, size), *body]
-        response = await self._attempt(self._connections.pooled, method, pieces, size, seconds, on_sent)
-        if response is None:
+        resent = False
+        while True:
+            reused = bool(self.idle) and not resent
+            connection = self.idle.popitem()[0] if reused else await self._connect(resent)
+            response = connection.send(pieces, size, method == "HEAD")
+            on_sent()
+            began = time.monotonic()
             try:
-                response = await self._attempt(self._connections.fresh, method, pieces, size, seconds, on_sent)
-            except Failure as failure:
-                failure.sent = True  # what looked like a stale connection may have been a crash
+                await response.head(seconds)
+                return response
+            except Unanswered:
+                if not reused or time.monotonic() - began >= STALE_SECONDS:
+                    raise
+                resent = True
+            except BaseException:
+                response.abort()
                 raise
-        assert response is not None, "a fresh connection is never stale"
-        return response
 
     def _head(self, method: str, target: str, headers: Mapping[str, str], size: int) -> bytes:
         dropped = self._dropped
@@ -112,140 +100,33 @@ class Link:
             raise Failure(Fault.LOCAL, "was not asked, because a header holds a line break")
         return f"{head}\r\n\r\n".encode("utf-8", "surrogateescape")
 
-    async def _attempt(
-        self,
-        connector: aiohttp.TCPConnector,
-        method: str,
-        pieces: Pieces,
-        size: int,
-        seconds: float,
-        on_sent: Callable[[], None],
-    ) -> ClientResponse | None:
-        """None means that the connection was stale."""
+    async def _connect(self, resending: bool) -> ServerConnection:
+        tls = (self._tls or _system_trust()) if self._url.scheme == "https" else None
         try:
-            connection = await connector.connect(self._address, [], self._timeout)
-        except (aiohttp.ClientError, OSError) as error:
-            raise cannot_connect(error, self._connect_seconds) from None
-        protocol = connection.protocol
-        assert protocol is not None
-        reused = protocol in self._connections.used
-        if not reused:
-            self._connections.used.add(protocol)
-        loop = asyncio.get_running_loop()
-        response = self._write(connection, protocol, method, pieces, size)
-        on_sent()
-        began = loop.time()
-        timer = loop.call_later(seconds, _time_out, protocol, seconds)
-        try:
-            return await response.start(connection)
-        except BaseException as error:
-            abort(response)
-            if not isinstance(error, _READ_ERRORS):
-                raise
-            if isinstance(error, aiohttp.ClientResponseError):
-                raise Failure(Fault.BROKEN, "answered with something that is not HTTP") from None
-            if reused and loop.time() - began < STALE_SECONDS and not _began_to_answer(error):
-                return None
-            raise Failure(Fault.BROKEN, "closed the connection without answering") from None
-        finally:
-            timer.cancel()
+            async with asyncio.timeout(self._connect_seconds):
+                connected = await aiohappyeyeballs.start_connection(
+                    await self._resolve(), happy_eyeballs_delay=NEXT_ADDRESS_SECONDS
+                )
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: ServerConnection(self._connections.open, self.idle),
+                    sock=connected,
+                    ssl=tls,
+                    server_hostname=(self._url.raw_host or "").rstrip(".") if tls else None,
+                )
+        except OSError as error:
+            failure = cannot_connect(error, self._connect_seconds)
+            failure.sent = failure.sent or resending  # what looked like a stale connection may have been a crash
+            raise failure from None
+        return connection
 
-    def _write(
-        self, connection: Connection, protocol: ResponseHandler, method: str, pieces: Pieces, size: int
-    ) -> ClientResponse:
-        loop = asyncio.get_running_loop()
-        protocol.set_response_params(
-            skip_payload=method == "HEAD",
-            read_until_eof=True,
-            read_bufsize=READ_BUFFER,
-            max_line_size=MAX_HEADER,
-            max_field_size=MAX_HEADER,
-        )
-        writer = StreamWriter(protocol, loop)
-        upload = None
-        if size > WRITE_SLICE:  # in a task, since a server may answer without reading it all
-            upload = loop.create_task(_upload(writer, protocol, pieces))
-        elif protocol.transport is not None and not protocol.transport.is_closing():
-            protocol.transport.write(b"".join(pieces))
-        return ClientResponse(
-            method,
-            self._origin,
-            writer=upload,
-            continue100=None,
-            timer=_NO_TIMER,
-            request_info=self._request_info,
-            traces=[],
-            loop=loop,
-            session=None,  # type: ignore[arg-type]
-            stream_writer=writer,
-        )
-
-    @cached_property
-    def _request_info(self) -> aiohttp.RequestInfo:
-        return self._address.request_info
+    async def _resolve(self) -> list[Any]:
+        if time.monotonic() >= self._addresses_expire:
+            loop = asyncio.get_running_loop()
+            self._addresses = await loop.getaddrinfo(self._url.raw_host, self._url.port, type=socket.SOCK_STREAM)
+            self._addresses_expire = time.monotonic() + ADDRESS_SECONDS
+        return self._addresses
 
 
-async def _upload(writer: StreamWriter, protocol: ResponseHandler, pieces: Pieces) -> None:
-    try:
-        for piece in pieces:
-            for start in range(0, len(piece), WRITE_SLICE):
-                await writer.write(bytes(piece[start : start + WRITE_SLICE]))
-                await asyncio.sleep(0)  # a fast reader never makes the write wait
-    except _READ_ERRORS as error:
-        protocol.force_close()
-        log.debug("an upload ended early, which the reader of the response will report: %r", error)
-    except asyncio.CancelledError:
-        if protocol.transport is not None:  # half a request has been sent, so the connection is of no further use
-            protocol.transport.abort()
-        protocol.force_close()
-        raise
-
-
-def _time_out(protocol: ResponseHandler, seconds: float) -> None:
-    protocol.set_exception(silent(seconds))
-
-
-def _began_to_answer(error: BaseException) -> bool:
-    return isinstance(error, aiohttp.ServerDisconnectedError) and not isinstance(error.message, str)
-
-
-def abort(response: ClientResponse) -> None:
-    """Closes now. A plain close would wait for unsent bytes, and for a TLS goodbye."""
-    if response.connection is not None and response.connection.transport is not None:
-        response.connection.transport.abort()
-    response.close()
-
-
-def do_not_reuse(response: ClientResponse) -> None:
-    if response.connection is not None and response.connection.protocol is not None:
-        response.connection.protocol.force_close()
-
-
-async def await_body(response: ClientResponse, seconds: float) -> None:
-    """Waits until the body has begun or ended, and reads none of it."""
-    content = response.content
-    try:
-        async with asyncio.timeout(seconds):
-            while not (content.is_eof() or content.total_bytes or content.exception()):
-                await content._wait("await_body")
-    except TimeoutError:
-        raise silent(seconds) from None
-    except (*_READ_ERRORS, RuntimeError):  # RuntimeError is aiohttp's word for waiting on a closed connection
-        raise Failure(Fault.BROKEN, "broke off its answer") from None
-    if content.exception():
-        raise Failure(Fault.BROKEN, "broke off its answer")
-
-
-async def read_body(response: ClientResponse, limit: int, seconds: float) -> bytes:
-    parts: list[bytes] = []
-    try:
-        async with asyncio.timeout(seconds):
-            while part := await response.content.readany():
-                parts.append(part)
-                if response.content.total_bytes > limit:
-                    raise Failure(Fault.BROKEN, f"sent an answer of more than {limit} bytes")
-    except TimeoutError:
-        raise silent(seconds) from None
-    except (*_READ_ERRORS, RuntimeError):
-        raise Failure(Fault.BROKEN, "broke off its answer") from None
-    return b"".join(parts)
+@cache
+def _system_trust() -> ssl.SSLContext:
+    return ssl.create_default_context()

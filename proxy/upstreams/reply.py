@@ -1,27 +1,22 @@
 """An upstream's answer, from its headers on. It holds a slot until `release` or `abort`, and never the request."""
 
-import asyncio
 from collections.abc import Callable
 
-from aiohttp import ClientResponse
-from multidict import CIMultiDictProxy
-
-from proxy.upstreams import link
+from proxy.upstreams.response import Response
 from proxy.upstreams.upstream import Upstream
 
 LINGER_SECONDS = 1.0  # for the end of the HTTP body to follow the last event
-_INFLATED = frozenset({"gzip", "deflate", "br", "zstd"})
 
 
 class Reply:
     __slots__ = ("_free", "body", "headers", "injected", "reason", "response", "status", "upstream")
 
-    def __init__(self, upstream: Upstream, response: ClientResponse, injected: bool) -> None:
+    def __init__(self, upstream: Upstream, response: Response, injected: bool) -> None:
         self.upstream = upstream
         self.response = response
         self.status = response.status
         self.reason = response.reason
-        self.headers = _describing_the_inflated_body(response.headers)
+        self.headers = response.headers
         self.injected = injected  # the request that was answered asked for usage
         self.body: bytes | None = None  # set if the pool had to read it
         self._free: Callable[[], None] | None = None
@@ -39,15 +34,13 @@ class Reply:
             return
         if self.status < 400:
             self.upstream.health.served()
-        if not self.response.closed:
-            timer = asyncio.get_running_loop().call_later(LINGER_SECONDS, link.abort, self.response)
-            self.response.content.on_eof(timer.cancel)
+        self.response.abort_in(LINGER_SECONDS)
         self._vacate()
 
     def abort(self) -> None:
         """Closes the connection now, which is what stops a server generating. Does nothing after `release`."""
         if self._free is not None:
-            link.abort(self.response)
+            self.response.abort()
             self._vacate()
 
     def broke(self) -> None:
@@ -57,12 +50,3 @@ class Reply:
         free, self._free = self._free, None
         if free is not None:
             free()
-
-
-def _describing_the_inflated_body(headers: CIMultiDictProxy[str]) -> CIMultiDictProxy[str]:
-    if headers.get("Content-Encoding", "").lower() not in _INFLATED:
-        return headers
-    plain = headers.copy()
-    del plain["Content-Encoding"]
-    plain.popall("Content-Length", None)
-    return CIMultiDictProxy(plain)

@@ -118,9 +118,9 @@ class Upstream:
             async with asyncio.timeout(seconds):
                 response = await self.link.request(method, path, headers, [body] if body else [], seconds)
                 try:
-                    return Answer(response.status, response.headers, await link.read_body(response, limit, seconds))
+                    return Answer(response.status, response.headers, await response.read(limit))
                 finally:
-                    link.abort(response)  # a whole answer has already returned its connection
+                    response.abort()  # a whole answer has already returned its connection
         except TimeoutError:
             raise silent(seconds) from None
 

@@ -21,8 +21,6 @@ STORY_TOKENS = 35
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 WITH_RUNNING_USAGE = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
-_WITHOUT_THE_TAP = "import proxy.relay.pump as pump; pump.tappable = lambda response: None"
-
 
 class Rig(Proxy):
     """`prelude` is Python that runs in the proxy's process before it starts."""
@@ -75,6 +73,6 @@ def read_events(response: HTTPResponse, count: int) -> list[bytes]:
 
 
 @contextmanager
-def rigged(folder: Path, config: dict[str, Any] | None = None, tap: bool = True, **script: Any) -> Iterator[Rig]:
-    with Script(**script) as upstream, Rig(folder, upstream, config or {}, "" if tap else _WITHOUT_THE_TAP) as rig:
+def rigged(folder: Path, config: dict[str, Any] | None = None, **script: Any) -> Iterator[Rig]:
+    with Script(**script) as upstream, Rig(folder, upstream, config or {}) as rig:
         yield rig

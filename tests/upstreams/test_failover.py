@@ -1,9 +1,9 @@
 """Health, and moving a request while nothing has reached the client."""
 
-import aiohttp
 import pytest
 
 from proxy.refusal import Refusal
+from proxy.upstreams.failure import Failure
 from tests.support import eventually_async
 from tests.upstreams.scripted import (
     EVENT,
@@ -71,7 +71,7 @@ async def test_an_answer_that_has_begun_is_never_moved(serve, pool_of):
     assert await reply.response.content.readany() == EVENT
     await a.stop()
 
-    with pytest.raises(aiohttp.ClientPayloadError):
+    with pytest.raises(Failure, match="broke off"):
         await finish(reply)
     assert not b.posts
 

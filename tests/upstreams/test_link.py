@@ -14,7 +14,9 @@ from multidict import CIMultiDict
 
 from proxy.config import ConfigError
 from proxy.refusal import Refusal
-from proxy.upstreams import link, reply
+from proxy.upstreams import connection, link, reply
+from proxy.upstreams.inflater import zstd
+from proxy.upstreams.response import READ_BUFFER
 from tests.support import eventually_async
 from tests.upstreams.scripted import (
     EVENT,
@@ -144,6 +146,54 @@ async def test_a_compressed_answer_is_inflated_and_its_headers_say_so(serve, poo
     assert (answer.body, dict(answer.headers)) == (b"plain", {})
 
 
+@pytest.mark.parametrize(("encoding", "pack"), [("gzip", gzip.compress), ("zstd", zstd.compress)])
+async def test_compressed_streams_that_follow_each_other_are_all_inflated(serve, pool_of, encoding, pack):
+    packed = pack(bytes(1 << 20)) + pack(b"") + pack(b"end")
+    server = await serve(says(response(body=packed, headers=f"Content-Encoding: {encoding}\r\n")))
+
+    assert (await ask(await pool_of(server))).body == bytes(1 << 20) + b"end"
+
+
+@pytest.mark.parametrize(
+    ("said", "reused"),
+    [
+        (b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nLink: </a>\r\n\r\n" + response(body=b"ours"), True),
+        (STREAM_HEAD + b"2;note=1\r\nou\r\n2 \r\nrs\r\n0\r\nLink: </a>\r\n\r\n", True),
+        (b"HTTP/1.1 200 OK\nContent-Length: 4\n\nours", True),
+        (response(body=b"ours") + response(body=b"for nobody"), False),
+        (response(body=b"ours") + b"more than it announced", False),
+    ],
+    ids=["interim", "trailer", "bare line feeds", "two answers", "too long"],
+)
+async def test_one_request_gets_its_own_answer_and_nothing_else(serve, pool_of, said, reused):
+    server = await serve(says(said))
+    pool = await pool_of(server)
+
+    answers = [await ask(pool), await ask(pool)]
+
+    assert [(each.status, each.body, "Link" in each.headers) for each in answers] == [(200, b"ours", False)] * 2
+    assert (server.posts[1].turn > 0) is reused
+
+
+async def test_a_body_may_end_with_its_connection_and_a_head_request_has_none(serve, pool_of):
+    server = await serve(says(b"HTTP/1.0 200 OK\r\n\r\nall of it", then_closes=True))
+    pool = await pool_of(server)
+
+    assert (await ask(pool)).body == b"all of it"
+    server.on_post = says(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n")
+    assert (await ask(pool, method="HEAD")).body == b""
+
+
+async def test_an_idle_connection_is_closed_before_the_server_would(serve, pool_of, monkeypatch):
+    monkeypatch.setattr(connection, "IDLE_SECONDS", 0.01)
+    server = await serve()
+    pool = await pool_of(server)
+
+    await ask(pool)
+
+    await eventually_async(lambda: not server.open and not pool.upstreams[0].link.idle)
+
+
 async def test_connections_are_reused(serve, pool_of):
     server = await serve()
     pool = await pool_of(server)
@@ -177,7 +227,7 @@ async def test_a_connection_that_carried_a_llama_cpp_stream_is_not_kept(serve, p
     await finish(stream)
 
     await eventually_async(lambda: not server.open)
-    assert not stream.upstream.link._connections.pooled._conns
+    assert not stream.upstream.link.idle
 
 
 async def test_a_pool_full_of_stale_connections_costs_one_retry(serve, pool_of):
@@ -267,13 +317,14 @@ async def test_a_large_body_arrives_whole_in_slices(serve, pool_of, monkeypatch)
     pool = await pool_of(server)
     pieces = [b"{", memoryview(os.urandom(8 << 20)), b"", b"}"]
     writes = []
-    write = link.StreamWriter.write
-    monkeypatch.setattr(link.StreamWriter, "write", lambda self, data: writes.append(len(data)) or write(self, data))
+    [transport] = (each.transport for each in pool.upstreams[0].link.idle)
+    write = transport.write
+    monkeypatch.setattr(transport, "write", lambda data: writes.append(len(data)) or write(data))
 
     await ask(pool, *pieces)
 
     assert server.posts[0].body == b"".join(pieces)
-    assert max(writes) == link.WRITE_SLICE
+    assert max(writes) == connection.WRITE_SLICE
 
 
 async def test_a_server_may_answer_without_reading_a_large_body(serve, pool_of):
@@ -315,11 +366,14 @@ async def test_an_open_reply_does_not_keep_the_request_alive(serve, pool_of, siz
 
 async def test_an_unread_stream_is_held_back_at_the_server(serve, pool_of):
     server = await serve(says(STREAM_HEAD + chunk(bytes(1000)) * 20_000))
-    stream = await (await pool_of(server)).send(outbound())
+    pool = await pool_of(server)
+    [transport] = (each.transport for each in pool.upstreams[0].link.idle)
+    stream = await pool.send(outbound())
 
-    await eventually_async(lambda: not stream.response.connection.transport.is_reading())
+    await eventually_async(lambda: not transport.is_reading())
 
-    assert stream.response.content.total_bytes <= 2 * link.READ_BUFFER + 1000 <= 34_000
+    assert stream.response.buffered <= READ_BUFFER + transport.max_size  # the one read that crossed it
+    assert server.posts[0].writer.transport.get_write_buffer_size() > 10_000_000
 
 
 @pytest.mark.parametrize("size", [2, 1 << 20])
