@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from proxy.cli.check import command
 from proxy.demo.simulated import SimulatedServer
+from tests.catalog.fleets import vllm
 from tests.support import free_port, run_tallygate, words
 from tests.upstreams.conftest import serve
 from tests.upstreams.scripted import STREAM_END, STREAM_HEAD, chunk, lists, response, says, stays_silent
@@ -245,6 +246,20 @@ async def test_a_silent_server_is_given_up_on(check, serve):
     outcome = await check("--timeout", "0.3", upstreams=[(await serve(stays_silent)).entry()])
 
     assert outcome.says("problem", "did not answer within 0.3 s")
+
+
+async def test_each_models_names_and_price_are_printed(check, serve):
+    fleet = [
+        await serve(generates(), says(response(body=body)))
+        for body in (vllm("smol", "chat", adapters=["sql"]), vllm("big"))
+    ]
+    smol = {"aliases": ["gpt-4o-mini"], "price": {"input": 0.2, "output": 0.6}}
+
+    outcome = await check("--model", "smol", upstreams=[each.entry() for each in fleet], models={"smol": smol})
+
+    assert outcome.says("ok", "smol (also chat, gpt-4o-mini) costs 0.2 in and 0.6 out, in USD a million tokens.")
+    assert outcome.says("ok", "sql (served by smol) costs 0.2 in")
+    assert outcome.says("warning", "big is served without a price")
 
 
 async def test_misspelt_model_names_are_caught(check, upstream):

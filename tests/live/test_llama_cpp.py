@@ -72,3 +72,20 @@ def test_llama_cpp_python_streams_no_usage_and_the_client_gets_it_anyway(llama_c
     assert last.usage.total_tokens == counted.total_tokens
     sources = {record["stream"]: record["completion_source"] for record in proxy.records(at_least=2)}
     assert sources == {False: "upstream", True: "tokenizer"}
+
+
+def test_two_aliases_of_one_model_are_billed_and_allowed_alike(start_llama_cpp, start_proxy, connect):
+    server = start_llama_cpp("--alias", "smol,chat-v2", slots=1)
+    models = {"smol": {"price": {"input": 100, "output": 100}}, "tiny": {"price": {"input": 1, "output": 1}}}
+    tenants = {"acme": {"keys": "sk-acme", "models": ["smol"]}, "zenith": {"keys": "sk-zenith", "models": ["tiny"]}}
+    proxy = start_proxy({"upstreams": [server.entry()], "models": models, "tenants": tenants})
+    client, names = connect(proxy, "sk-acme"), ["smol", "chat-v2", "tiny"]
+
+    for name in names:
+        client.chat.completions.create(**HI | {"model": name}, max_tokens=1)
+    with pytest.raises(openai.PermissionDeniedError):
+        connect(proxy, "sk-zenith").chat.completions.create(**HI | {"model": "tiny"}, max_tokens=1)
+
+    bills = [(r["requested_model"], r["model"], r["cost"]) for r in proxy.records(at_least=3)]
+    assert bills == [(name, "smol", "0.0032") for name in names]
+    assert len(client.models.list().data) == 1
