@@ -102,9 +102,10 @@ class Worker:
 
     def _how_models_are_counted(self) -> list[str]:
         app = self._app
-        served = (model for upstream in app.pool.upstreams for model in upstream.models)
-        names = [name for name in dict.fromkeys([*app.config.models, *served]) if name != "*"]
-        lines = [f"model {name}: {app.counter.describe(name)}" for name in names[:_MOST_MODELS_DESCRIBED]]
+        counted_as = {name: name for name in app.config.models if name != "*"}
+        counted_as |= {model.name: model.counted_as for model in app.pool.catalog.served()}
+        names = list(counted_as)
+        lines = [f"model {name}: {app.counter.describe(counted_as[name])}" for name in names[:_MOST_MODELS_DESCRIBED]]
         if len(names) > _MOST_MODELS_DESCRIBED:
             return [*lines, f"and {len(names) - _MOST_MODELS_DESCRIBED:,} more models"]
         return [*lines, f"{'other' if names else 'all'} models: {app.counter.describe('*')}"]
