@@ -6,6 +6,7 @@ hold     a granted claim. It is a lease, so a dead process's holds expire
 tally    one process's running total of what it has billed to a tenant. Every ledger record names its tally, and a
          store keeps the largest figure it has heard for each, so a total can be sent again, or rebuilt from the
          ledger, without being lost or doubled
+credit   a prepaid tenant's last meter: a quota of all time, whose limit follows from its grants
 turn     a refused request's place at a rate, kept for when it returns
 store    the state of the meters: memory.py is the specification, and lua/ does the same in Redis
 backend  takes a claim to the right store: this process's, or Redis with this process's share as the fallback
@@ -14,7 +15,7 @@ backend  takes a claim to the right store: this process's, or Redis with this pr
 from proxy.limits.claims import Ask, Estimated
 from proxy.limits.hold import Hold
 from proxy.limits.limiter import Limiter
-from proxy.limits.model import Kind, Measure
+from proxy.limits.model import Kind, Measure, Meter
 from proxy.limits.redis_link import RedisAway, RedisLink
 from proxy.limits.restore import SpendingSource
 from proxy.limits.standing import Gauge
@@ -27,6 +28,7 @@ __all__ = [
     "Kind",
     "Limiter",
     "Measure",
+    "Meter",
     "RedisAway",
     "RedisLink",
     "SpendingSource",

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from proxy.limits.backend import Backend
 from proxy.limits.claims import MAX_TOKENS, Ask, rate_slice, with_prompt
-from proxy.limits.model import Charge, RateUse, Step, Verdict
+from proxy.limits.model import Charge, RateUse, Step, Subtotal, Verdict
 from proxy.limits.restore import Restorer
 from proxy.limits.rules import STREAM_SLICE
 from proxy.limits.states import Reservation, States
@@ -26,6 +26,7 @@ class Hold:
     allowance = UNLIMITED  # output tokens, over all choices, that a stream may pass on before it must extend
     tight = False  # a quota is nearly spent: count with the tokenizer, not by bound
     tally = ""  # for the request's records, checkpoints included
+    credit_span = 0  # likewise
 
     def __init__(self, books: States) -> None:
         self._states = books
@@ -69,6 +70,7 @@ class ReservedHold(Hold):
         self._open = True
         self._pauses = iter(_PAUSES)
         self.tally = self._tally.name if self._tally else ""
+        self.credit_span = reservation.terms.credit_span
         self._has_user_quota = bool(reservation.terms.user_periods)
         reservation.open()
 
@@ -96,11 +98,15 @@ class ReservedHold(Hold):
             return
         reservation = self._reservation
         terms, user = reservation.terms, reservation.user
-        subtotals = user_subtotals = None
+        subtotals: tuple[Subtotal, ...] | None = None
+        user_subtotals = None
         if self._tally is None:
             super().settle(record)
         elif record.prompt_tokens or record.completion_tokens or record.cost_picos:
             subtotals = (self._tally.add(terms.day, record), self._tally.add(terms.month, record))
+            if self.credit_span and (credit := reservation.state.credit):
+                subtotals += (self._tally.add_credit(self.credit_span, record.cost_picos),)
+                credit.note(subtotals[2])
             reservation.state.note_spending(terms, record)
             if user and self._has_user_quota:
                 user_subtotals = (user.add(self.tally, terms.day, record), user.add(self.tally, terms.month, record))

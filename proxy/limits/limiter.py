@@ -8,15 +8,17 @@ from proxy.config import Config
 from proxy.limits.admission import admit
 from proxy.limits.backend import Backend, MemoryBackend, steady_clock_ms
 from proxy.limits.claims import Ask, cap_for, least_claim, requester
+from proxy.limits.credit import CreditMeters, GrantsOf
 from proxy.limits.headroom_reporter import HeadroomReporter
 from proxy.limits.hold import Hold, ReservedHold
-from proxy.limits.model import Claim, Decision, Measure, RateUse, Step, Verdict
+from proxy.limits.model import Claim, Decision, Measure, Meter, RateUse, Step, Verdict
 from proxy.limits.periods import Calendar, Period, wall_clock_ms
 from proxy.limits.redis_backend import RedisBackend
 from proxy.limits.redis_link import RedisLink
 from proxy.limits.redis_sync import RedisSync
 from proxy.limits.refusals import refusal_of
 from proxy.limits.restore import Restorer, SpendingSource
+from proxy.limits.rules import is_spent
 from proxy.limits.standing import Gauge, gauges, standing_of
 from proxy.limits.states import Reservation, States
 from proxy.limits.terms import Terms, terms_of
@@ -32,10 +34,18 @@ class LimitObservers:
     on_observed: Callable[[Caller, str], None] = lambda *_: None
     # (caller, scope, limit name, limit, remaining), with cost in picos; about once a second, and on a refusal
     on_headroom: Callable[[Caller, str, str, int, int], None] = lambda *_: None
+    # (caller, quota or credit): what is left of it did not cover a request
+    on_spent: Callable[[Caller, Meter], None] = lambda *_: None
 
 
 class Limiter:
-    def __init__(self, config: Config, ledger: SpendingSource, clock: Callable[[], int] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        ledger: SpendingSource,
+        clock: Callable[[], int] | None = None,
+        grants_of: GrantsOf = lambda tenant: (),
+    ) -> None:
         """`clock`, in ms since the epoch, stands in for the system's and for Redis's."""
         self.observers = LimitObservers()
         self.redis = RedisLink(config.redis) if config.redis else None
@@ -45,7 +55,8 @@ class Limiter:
         shared = RedisBackend(self.redis, config.workers, clock) if self.redis else None
         self._backend: Backend = shared or MemoryBackend(clock or steady_clock_ms)
         self._states = States(on_drop=self._backend.forget)
-        self._restorer = Restorer(ledger, self._backend)
+        self._credit = CreditMeters(ledger, grants_of, self._states, self._clock)
+        self._restorer = Restorer(ledger, self._backend, self._credit)
         self._sync = RedisSync(shared, self._states, self._restorer, self._today) if shared else None
         self._reporter = HeadroomReporter(self._tell_headroom)
         self._unlimited = Hold(self._states)
@@ -79,7 +90,7 @@ class Limiter:
         claim = least_claim(requester(caller.key_id, caller.user, announced_bytes), reservation.user_name)
         decision = await self._look(reservation, claim)
         if decision.verdict in (Verdict.BUSY, Verdict.SPENT):
-            raise refusal_of(claim, decision)
+            raise self._refusal(caller, claim, decision)
 
     async def reserve(self, ask: Ask) -> Hold:
         """Raises Refusal, having taken nothing."""
@@ -123,13 +134,17 @@ class Limiter:
 
     def _reservation(self, caller: Caller, model: str, user: str, time_ms: int, request: str) -> Reservation:
         state = self._states.tenants.open(caller.tenant)
-        terms = state.terms(caller, model, bool(user), *self._calendar.at(time_ms))
+        day, month = self._calendar.at(time_ms)
+        credit = self._credit.open(state, time_ms, month) if caller.prepaid else None
+        terms = state.terms(caller, model, bool(user), day, month, credit)
         return Reservation(
             state, terms, request, self._states.users.open(caller.tenant, user) if terms.user_meters else None
         )
 
     def _is_limited(self, caller: Caller, model: str, user: str) -> bool:
-        if caller.limits or caller.key_limits or model in caller.model_limits or (user and caller.user_limits):
+        if caller.prepaid or caller.limits or caller.key_limits:
+            return True
+        if model in caller.model_limits or (user and caller.user_limits):
             return True
         # Once a tenant has a tally, all its requests go into it, whichever of them a reload puts under a quota.
         state = self._states.tenants.get(caller.tenant)
@@ -149,7 +164,7 @@ class Limiter:
                 refusal.standing = await self.standing(ask.caller, ask.model, ask.user)
             raise
         if decision.verdict is not Verdict.GRANTED:
-            refusal = refusal_of(claim, decision)
+            refusal = self._refusal(ask.caller, claim, decision)
             refusal.standing = standing_of(self._read_out(ask.caller, decision), ask.tariff)
             raise refusal
         reservation.grant(claim, decision.output)
@@ -159,6 +174,13 @@ class Limiter:
         if _bounds_output(terms, claim) and not ask.caller.observe_only:
             hold.cap = cap_for(ask, claim, decision, counted)
             hold.allowance, hold.tight = decision.output, claim.exact
+
+    def _refusal(self, caller: Caller, claim: Claim, decision: Decision) -> Refusal:
+        if decision.verdict is Verdict.SPENT:
+            for meter, reading in zip(decision.meters, decision.readings, strict=True):
+                if meter.period and is_spent(claim, meter, reading):
+                    self.observers.on_spent(caller, meter)
+        return refusal_of(claim, decision)
 
     def _observe(self, caller: Caller, reservation: Reservation, hold: Hold, refusal: Refusal) -> None:
         """It takes no rate and no slot, as if it had been refused; but what it spends is spent."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from proxy.limits.model import (
+    CREDIT,
     RATE,
     SLOT_RETRY_MS,
     SLOTS,
@@ -98,6 +99,8 @@ class MemoryStore:
             if subtotals:
                 owner.spent(terms.day).merge(subtotals[0])
                 owner.spent(terms.month).merge(subtotals[1])
+                if len(subtotals) > 2:
+                    owner.spent(CREDIT).merge(subtotals[2])
         if request in self._settled:
             return
         self._settled[request] = None
@@ -115,6 +118,8 @@ class MemoryStore:
         spent = self._owners[tenant, user].spent(period)
         for subtotal in subtotals:
             spent.merge(subtotal)
+        if period is CREDIT and not spent.horizon:  # it has heard only a part of the past
+            return False
         first, spent.restored = not spent.restored, True
         return first
 

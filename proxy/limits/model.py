@@ -12,11 +12,13 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from proxy.limits.periods import Period
+from proxy.usage import UNLIMITED
 
 MINUTE_MS = 60_000
 SLOT_RETRY_MS = 1000
 TENANT_SCOPE = "tenant"
 USER_SCOPE = "user"  # of whichever end user a claim names
+CREDIT = Period("credit", 0, UNLIMITED)  # prepaid credit is a quota that never renews
 
 
 class Kind(StrEnum):
@@ -48,6 +50,10 @@ class Meter(Struct, frozen=True, gc=False):
     limit: int
     period: Period | None = None
     of_user: bool = False
+
+    @property
+    def is_credit(self) -> bool:
+        return self.period is CREDIT
 
 
 class Step(IntEnum):
@@ -149,13 +155,14 @@ class Subtotal(Struct, frozen=True, gc=False):
     model_scope: str
     tokens: int
     cost: int
+    span: int = 0  # if it is what the tally paid from credit in this span. With no tally: all that was paid before it
 
 
 class Charge(Struct, frozen=True, gc=False):
     """How a request ended. The empty charge gives everything back."""
 
     rate_use: RateUse = RateUse()
-    subtotals: tuple[Subtotal, Subtotal] | None = None  # for its day and its month, itself included
+    subtotals: tuple[Subtotal, ...] | None = None  # for its day, its month and any credit, itself included
     user: str = ""
     user_subtotals: tuple[Subtotal, Subtotal] | None = None
 

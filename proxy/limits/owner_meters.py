@@ -41,8 +41,14 @@ class _Spent:
     subtotals: dict[tuple[str, str, str], tuple[int, int]] = field(default_factory=dict)
     tokens: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by scope
     cost: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    # Of credit: by span and tally, and under the horizon with no tally, all that was paid in the spans before it.
+    paid: dict[tuple[int, str], int] = field(default_factory=dict)
+    horizon: int = 0
 
     def merge(self, subtotal: Subtotal) -> None:
+        if subtotal.span:
+            self._merge_credit(subtotal.span, subtotal.tally, subtotal.cost)
+            return
         index = (subtotal.tally, subtotal.key_scope, subtotal.model_scope)
         tokens, cost = self.subtotals.get(index, (0, 0))
         more_tokens = subtotal.tokens - tokens if subtotal.tokens > tokens else 0
@@ -52,6 +58,16 @@ class _Spent:
         for scope in scopes:
             self.tokens[scope] += more_tokens
             self.cost[scope] += more_cost
+
+    def _merge_credit(self, span: int, tally: str, cost: int) -> None:
+        if span < self.horizon:
+            return
+        if not tally and span > self.horizon:
+            self.horizon = span
+            self.paid[span, ""] = sum(self.paid.pop(key) for key in list(self.paid) if key[0] < span)
+        if (more := cost - self.paid.get((span, tally), 0)) > 0:
+            self.paid[span, tally] = cost
+            self.cost[TENANT_SCOPE] += more
 
 
 @dataclass(slots=True)

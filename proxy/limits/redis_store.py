@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.json import encode
 
-from proxy.limits.model import Charge, Claim, Decision, Reading, Subtotal, Verdict, escaped
+from proxy.limits.model import CREDIT, Charge, Claim, Decision, Reading, Subtotal, Verdict, escaped
 from proxy.limits.periods import Period
 from proxy.limits.redis_link import Command, RedisLink
 from proxy.limits.terms import Terms
@@ -20,7 +20,9 @@ class RedisStore:
         self._prefix = link.prefix
         self._lease_ms = round(link.settings.lease * 1000)
         self._clock: Callable[[], int | None] = clock or (lambda: None)
-        self._script = link.script("bigint", "meters", "turns", "rules", "claim", "settle", "restore", "dispatch")
+        self._script = link.script(
+            "bigint", "credit", "meters", "turns", "rules", "claim", "settle", "restore", "dispatch"
+        )
 
     def claim(self, terms: Terms, request: str, claim: Claim) -> Command:
         details = (request, self._clock(), claim, self._lease_ms, MAX_USER_KEYS)
@@ -32,7 +34,7 @@ class RedisStore:
         return self._about(terms, request, charge.user, b"settle", encode(details))
 
     def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal], user: str = "") -> Command:
-        length = 1 if period.end_ms - period.start_ms <= _LONGEST_DAY_MS else 2
+        length = 3 if period is CREDIT else 1 if period.end_ms - period.start_ms <= _LONGEST_DAY_MS else 2
         name = f"spent:{period.name}"
         keys = self._user_keys(tenant, user, name) if user else [self._key(tenant, name)]
         details = (_worded(subtotals), self._clock(), MAX_USER_KEYS)
@@ -46,11 +48,13 @@ class RedisStore:
         return Decision(_VERDICTS[verdict], output, terms.meters, readings, numbers[end:] or ())
 
     def _about(self, terms: Terms, request: str, user: str, operation: bytes, details: bytes) -> Command:
-        state, leases, requests, day, month, meters = terms.encoded or self._encode(terms)
+        state, leases, requests, day, month, credit, meters = terms.encoded or self._encode(terms)
         keys = [state, leases, requests + request.encode(), day, month]
         if user:
             names = ("state", "leases", f"spent:{terms.day.name}", f"spent:{terms.month.name}")
             keys += self._user_keys(terms.tenant, user, *names)
+        if terms.credit_span:
+            keys.append(credit)
         return ("EVALSHA", self._script, len(keys), *keys, operation, meters, details)
 
     def _user_keys(self, tenant: str, user: str, *names: str) -> list[bytes]:
@@ -59,9 +63,17 @@ class RedisStore:
         return [*(prefix + name.encode() for name in names), self._key(tenant, "users")]
 
     def _encode(self, terms: Terms) -> tuple[bytes, ...]:
-        names = ("state", "leases", "request:", f"spent:{terms.day.name}", f"spent:{terms.month.name}")
+        periods = (terms.day, terms.month, CREDIT)
+        names = ("state", "leases", "request:", *(f"spent:{period.name}" for period in periods))
         meters = [
-            (meter.key, meter.kind, meter.measure, str(meter.limit), meter.scope, 1 if meter.period == terms.day else 2)
+            (
+                meter.key,
+                meter.kind,
+                meter.measure,
+                str(meter.limit),
+                meter.scope,
+                1 + periods.index(meter.period or terms.day),
+            )
             for meter in terms.meters
         ]
         terms.encoded = (*(self._key(terms.tenant, name) for name in names), encode(meters))
@@ -74,4 +86,7 @@ class RedisStore:
 
 def _worded(subtotals: Iterable[Subtotal]) -> list[tuple[str, ...]]:
     """Sums go as text, which JSON's numbers would round."""
-    return [(each.tally, each.key_scope, each.model_scope, str(each.tokens), str(each.cost)) for each in subtotals]
+    return [
+        (each.tally, each.key_scope, each.model_scope, str(each.tokens), str(each.cost), str(each.span))
+        for each in subtotals
+    ]

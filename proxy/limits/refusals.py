@@ -41,6 +41,8 @@ def _busy(wait_ms: int, meter: Meter) -> Refusal:
 
 
 def _spent(quota: Meter, reading: Reading) -> Refusal:
+    if quota.is_credit:
+        return _no_credit(max(0, quota.limit - reading.used))
     limit, left = _amount(quota, quota.limit), _amount(quota, max(0, quota.limit - reading.used))
     renewal = datetime.fromtimestamp(_end_ms(quota) // 1000, UTC)
     message = (
@@ -50,10 +52,17 @@ def _spent(quota: Meter, reading: Reading) -> Refusal:
     return Refusal(429, "insufficient_quota", message, error_type="insufficient_quota", limit=quota.name, final=True)
 
 
+def _no_credit(left: int) -> Refusal:
+    message = f"Your credit balance of {money(left):f} cannot cover this request. Add credit to go on."
+    return Refusal(
+        429, "credit_balance_exhausted", message, error_type="insufficient_quota", limit="credit", final=True
+    )
+
+
 def _held(quota: Meter) -> Refusal:
-    message = (
-        f"What is left of your quota for {_title(quota)} is reserved for now, and will be freed if it is not used. "
-        + _try_again(_HELD_RETRY_MS)
+    what = "credit" if quota.is_credit else f"quota for {_title(quota)}"
+    message = f"What is left of your {what} is reserved for now, and will be freed if it is not used. " + _try_again(
+        _HELD_RETRY_MS
     )
     return Refusal(429, "quota_held", message, error_type="tokens", limit=quota.name, retry_after_ms=_HELD_RETRY_MS)
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from proxy.limits.backend import Backend
-from proxy.limits.model import Claim, Decision, Subtotal, Verdict, key_scope, model_scope
+from proxy.limits.credit import CreditMeters, CreditSource
+from proxy.limits.model import CREDIT, Claim, Decision, Subtotal, Verdict, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.refusals import unavailable
 from proxy.limits.states import OwnerState, Reservation, TenantState, UserState
@@ -20,16 +21,17 @@ _ATTEMPTS = 6  # Redis may leave, return or be emptied between a restore and the
 _Found = list[tuple[Period, list[Subtotal]]]
 
 
-class SpendingSource(Protocol):
+class SpendingSource(CreditSource, Protocol):
     async def spending(self, tenant: str, since_ms: int, until_ms: int = ...) -> list[Spending]: ...
 
     async def user_spending(self, tenant: str, user: str, since_ms: int, until_ms: int = ...) -> list[Spending]: ...
 
 
 class Restorer:
-    def __init__(self, ledger: SpendingSource, backend: Backend) -> None:
+    def __init__(self, ledger: SpendingSource, backend: Backend, credit: CreditMeters) -> None:
         self._ledger = ledger
         self._backend = backend
+        self._credit = credit
 
     async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
         """The backend's answer, from a store that knows what is spent. Raises Refusal (503) if there is none."""
@@ -39,8 +41,13 @@ class Restorer:
         # A user's subtotals are not whole until the ledger has been read, whatever the store knows.
         unread = user if user and terms.user_periods and (user.restoring or not user.restored) else None
         if unread is None or await self._restore_once(unread, reservation):
-            for _ in range(_ATTEMPTS):
+            for attempt in range(_ATTEMPTS):
+                if terms.credit_span:
+                    self._credit.update(reservation)
                 decision = await self._backend.claim(reservation, claim)
+                if decision.verdict is Verdict.SPENT and not attempt and self._credit.may_err_low(state):
+                    await self._restore_once(state, reservation)
+                    continue
                 if not decision.unrestored:
                     return decision
                 owner = user if user and decision.verdict is Verdict.USER_UNRESTORED else state
@@ -48,7 +55,7 @@ class Restorer:
                     break
         raise unavailable("the ledger cannot be read")
 
-    async def restore(self, tenant: str, periods: Iterable[Period], user: str = "") -> bool:
+    async def restore(self, tenant: str, periods: tuple[Period, Period], user: str = "") -> bool:
         """Outside a request. Nothing is said of a user who has spent nothing."""
         found = await self._read(tenant, user, periods)
         for period, subtotals in found or ():
@@ -56,10 +63,13 @@ class Restorer:
                 self._backend.restore(tenant, period, subtotals, user)
         return found is not None
 
-    async def _read(self, tenant: str, user: str, periods: Iterable[Period]) -> _Found | None:
+    async def _read(self, tenant: str, user: str, periods: tuple[Period, Period]) -> _Found | None:
         try:
             async with asyncio.timeout(_LEDGER_TIMEOUT):
-                return [(period, await self._subtotals(tenant, user, period)) for period in periods]
+                found = [(period, await self._subtotals(tenant, user, period)) for period in periods]
+                if not user and (paid := await self._credit.read(tenant, periods[1])) is not None:
+                    found.append((CREDIT, paid))
+                return found
         except Exception:
             log.exception("Could not read from the ledger what tenant %r has spent", tenant)
             return None
@@ -88,7 +98,7 @@ class Restorer:
         finally:
             state.restoring = None
 
-    async def _restore_user(self, user: UserState, tenant: TenantState, periods: Iterable[Period]) -> bool:
+    async def _restore_user(self, user: UserState, tenant: TenantState, periods: tuple[Period, Period]) -> bool:
         tenant.reading_users = tenant.reading_users or asyncio.Lock()
         async with tenant.reading_users:
             found = await self._read(user.tenant, user.user, periods)

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from proxy.limits.model import (
     COST,
+    CREDIT,
     INPUT,
     MINUTE_MS,
     OUTPUT,
@@ -34,6 +35,7 @@ def gauges(decision: Decision, taken: RateUse, tariff: Tariff, now_ms: int) -> l
     return [
         _gauge(meter, reading, taken, tariff, now_ms)
         for meter, reading in zip(decision.meters, decision.readings, strict=True)
+        if meter.period is not CREDIT  # a balance is no limit: it has no size, and never resets
     ]
 
 

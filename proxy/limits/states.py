@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from proxy.caller import Caller
 from proxy.config import Limits
+from proxy.limits.credit_state import CreditState
 from proxy.limits.model import COST, Claim, Decision, Meter, Step, Subtotal, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.terms import Terms, terms_of
@@ -26,7 +27,7 @@ _MAX_SUBTOTALS = 256  # in a tally, before new requests start another
 _MAX_USER_SUBTOTALS = 8
 _MAX_READINGS = 1024
 
-_Sources = tuple[Limits | None, Limits | None, Limits | None, Limits | None, Period]
+_Sources = tuple[Limits | None, Limits | None, Limits | None, Limits | None, Period, tuple[Meter, int] | None]
 
 
 class RunningTotal:
@@ -36,7 +37,7 @@ class RunningTotal:
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(6)
-        self._subtotals: dict[tuple[str, str, str], Subtotal] = {}
+        self._subtotals: dict[tuple[str, str, str] | int, Subtotal] = {}
 
     @property
     def full(self) -> bool:
@@ -48,6 +49,11 @@ class RunningTotal:
         tokens = old.tokens + record.prompt_tokens + record.completion_tokens
         new = Subtotal(self.name, old.key_scope, old.model_scope, tokens, old.cost + record.cost_picos)
         self._subtotals[index] = new
+        return new
+
+    def add_credit(self, span: int, cost: int) -> Subtotal:
+        old = self._subtotals.get(span)
+        new = self._subtotals[span] = Subtotal(self.name, "", "", 0, old.cost + cost if old else cost, span)
         return new
 
 
@@ -81,17 +87,25 @@ class OwnerState:
 @dataclass(slots=True, eq=False)
 class TenantState(OwnerState):
     tally: RunningTotal | None = None  # from the tenant's first request under a quota
+    credit: CreditState | None = None  # from its first prepaid request
     waiting: int = 0  # requests, for holds to settle
     reading_users: asyncio.Lock | None = None  # one tenant's new users must not take all of the ledger's readers
     _terms: dict[tuple[str, str, bool], tuple[_Sources, Terms]] = field(default_factory=dict)
 
-    def terms(self, caller: Caller, model: str, has_user: bool, day: Period, month: Period) -> Terms:
+    def terms(
+        self, caller: Caller, model: str, has_user: bool, day: Period, month: Period, credit: tuple[Meter, int] | None
+    ) -> Terms:
+        """`credit` is a prepaid caller's meter and span."""
         model_limits = caller.model_limits.get(model)
         # The config bounds these.
         index = (caller.key_id if caller.key_limits else "", model if model_limits else "", has_user)
-        sources = (caller.limits, caller.key_limits, model_limits, caller.user_limits, day)
+        sources = (caller.limits, caller.key_limits, model_limits, caller.user_limits, day, credit)
         known = self._terms.get(index)
-        terms = known[1] if known and known[0] == sources else terms_of(caller, [model], day, month, has_user)
+        if known and known[0] == sources:
+            terms = known[1]
+        else:
+            terms = terms_of(caller, [model], day, month, has_user)
+            terms = terms.with_credit(*credit) if credit else terms
         self._terms[index] = (sources, terms)  # even when equal: after a reload, identity is the quick comparison
         if (terms.quotas and self.tally is None) or (self.tally and self.tally.full):
             self.tally = RunningTotal()

@@ -28,6 +28,7 @@ class Terms:
     day: Period
     month: Period
     meters: tuple[Meter, ...]
+    credit_span: int = 0  # if it is paid from credit. That is then its last meter
     quotas: tuple[Meter, ...] = ()
     periods: frozenset[Period] = frozenset()  # of the quotas, less the user's
     user_periods: frozenset[Period] = frozenset()
@@ -49,7 +50,11 @@ class Terms:
         self.output_rate = self._lowest_rate(Measure.OUTPUT)
 
     def with_meters(self, meters: Iterable[Meter]) -> "Terms":
-        return Terms(self.tenant, self.day, self.month, tuple(meters))
+        return Terms(self.tenant, self.day, self.month, tuple(meters), self.credit_span)
+
+    def with_credit(self, credit: Meter, span: int) -> "Terms":
+        others = (meter for meter in self.meters if not meter.is_credit)
+        return Terms(self.tenant, self.day, self.month, (*others, credit), span)
 
     def _lowest_rate(self, part: Measure) -> Meter | None:
         rates = (meter for meter in self.rates if meter.measure in (Measure.TOKENS, part))

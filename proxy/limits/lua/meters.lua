@@ -3,7 +3,7 @@
 
 local MINUTE_MS = 60000
 local IDLE_SECONDS = 3600
-local SPENT_SECONDS = {3 * 86400, 35 * 86400} -- a day's and a month's, from the last write
+local SPENT_SECONDS = {3 * 86400, 35 * 86400, 35 * 86400} -- a day's, a month's and credit's, from the last write
 local SWEPT = 1000 -- expired leases in one call
 
 local function clock(injected)
@@ -13,9 +13,9 @@ local function clock(injected)
 end
 
 -- KEYS: the tenant's state, leases, request, day and month; then, with a user, its state, leases, day and month, and
--- the list of the tenant's users' keys.
+-- the list of the tenant's users' keys; and last, if it is prepaid, its credit.
 local function owners_of(user)
-  local owners = {{state = KEYS[1], leases = KEYS[2], spent = {KEYS[4], KEYS[5]}, meters = {}}}
+  local owners = {{state = KEYS[1], leases = KEYS[2], spent = {KEYS[4], KEYS[5], KEYS[#KEYS]}, meters = {}}}
   if user ~= '' then owners[2] = {state = KEYS[6], leases = KEYS[7], spent = {KEYS[8], KEYS[9]}, meters = {}} end
   return owners
 end
@@ -93,8 +93,9 @@ local function expire(state, leases, now)
   end
 end
 
--- A subtotal is {tally, key scope, model scope, tokens, cost}. Only what is new in it reaches the totals.
+-- A subtotal is {tally, key scope, model scope, tokens, cost, span}. Only what is new in it reaches the totals.
 local function merge(spent, subtotal)
+  if subtotal[6] ~= '0' then return merge_credit(spent, subtotal[6], subtotal[1], subtotal[5]) end
   local scopes = subtotal[2] == '' and {'user'} or {'tenant', subtotal[2], subtotal[3]}
   local name = table.concat(subtotal, ':', 1, 3)
   local fields = {'tokens:tally:' .. name, 'cost:tally:' .. name}

@@ -1,12 +1,13 @@
 -- MemoryStore.restore. KEYS: the period, and if it is a user's the list of the tenant's users' keys.
--- ARGV: 1 for a day or 2 for a month, [subtotals, now, the most keys of users].
+-- ARGV: 1 for a day, 2 for a month or 3 for credit, [subtotals, now, the most keys of users].
 
 local function run_restore()
   local subtotals, injected, most_user_keys = unpack(cjson.decode(ARGV[3]))
   for _, subtotal in ipairs(subtotals) do
     merge(KEYS[1], subtotal)
   end
-  local first = redis.call('HSETNX', KEYS[1], 'restored', 1)
+  local whole = ARGV[2] ~= '3' or redis.call('HEXISTS', KEYS[1], 'horizon') == 1
+  local first = whole and redis.call('HSETNX', KEYS[1], 'restored', 1) or 0
   redis.call('EXPIRE', KEYS[1], SPENT_SECONDS[tonumber(ARGV[2])])
   if KEYS[2] then note_user_keys(KEYS[2], {KEYS[1]}, most_user_keys, clock(injected)) end
   return first
