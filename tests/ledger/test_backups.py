@@ -31,6 +31,7 @@ from tests.ledger.making import (
     write,
 )
 from tests.support import Proxy, eventually, eventually_async, fetch
+from tests.support.management import ADMIN_KEYS, Manager
 
 IMPATIENT = "from proxy.ledger import ledger; ledger.CLOSE_SECONDS = 0.1; from proxy.cli import main; main()"
 
@@ -150,6 +151,32 @@ async def test_a_backup_made_while_serving_has_every_database_and_serves_again(t
     await write(backup, [since := record()])
     assert ledger_command("import", data, data_dir=backup).exit_code == 0
     assert (read(backup), totals(backup)) == ([*written, since], summed([*written, since]))
+
+
+def test_a_restored_server_knows_its_keys_and_has_every_record(upstream, start_proxy, tmp_path):
+    proxy = start_proxy({"upstreams": [upstream.entry()], "tenants": {}, "admin_keys": ADMIN_KEYS})
+    key = Manager(proxy).new_tenant("acme")
+    assert proxy.chat(key).status == 200
+    eventually(lambda: read(proxy.data_dir))
+    done = proxy.run("ledger", "backup", tmp_path / "monday")
+    assert done.returncode == 0, done.stderr
+    assert (proxy.chat(key).status, proxy.stop()) == (200, 0)
+
+    old = proxy.data_dir.rename(tmp_path / "data.old")
+    shutil.copytree(tmp_path / "monday", proxy.data_dir)
+    assert "1 records added, 1 already" in ledger_command("import", old, data_dir=proxy.data_dir).output
+    proxy.start()
+
+    assert (proxy.chat(key).status, proxy.stop()) == (200, 0)
+    assert len(read(proxy.data_dir)) == 3
+
+
+def test_a_key_s_columns_come_first_or_sqlite_3_40_takes_the_table_for_damaged(tmp_path):
+    fill(tmp_path / "data", [record(user="ann", credit_span=1)])
+    total_up(tmp_path / "data")
+    keys = "SELECT t.name, c.cid, c.pk FROM pragma_table_list AS t, pragma_table_info(t.name) AS c WHERE t.wr AND c.pk"
+    assert [name for name, column, place in sql(tmp_path / "data", keys) if place != column + 1] == []
+    assert ledger_command("backup", tmp_path / "b", data_dir=tmp_path / "data").exit_code == 0
 
 
 def test_a_backup_overwrites_nothing_and_refuses_a_damaged_file(tmp_path):

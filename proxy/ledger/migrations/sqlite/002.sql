@@ -30,6 +30,7 @@ CREATE TABLE detail_totals (
     tags TEXT NOT NULL,
     prices TEXT NOT NULL,
     late_for TEXT NOT NULL,
+    has_audio INTEGER NOT NULL,  -- 0 or 1: such records may be charged by the second, and the others by the token
     requests INTEGER NOT NULL,
     prompt_tokens INTEGER NOT NULL,
     completion_tokens INTEGER NOT NULL,
@@ -41,7 +42,6 @@ CREATE TABLE detail_totals (
     cost_millions INTEGER NOT NULL,
     cost_millis INTEGER NOT NULL,
     cost_picos INTEGER NOT NULL,
-    has_audio INTEGER NOT NULL,  -- 0 or 1: such records may be charged by the second, and the others by the token
     PRIMARY KEY (
         width_ms, start_ms, tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, has_audio
     )
@@ -104,8 +104,8 @@ CREATE TABLE credit_totals (
 CREATE TRIGGER total_details AFTER UPDATE OF totalled_seq ON state BEGIN
     INSERT INTO detail_totals
     SELECT width.ms, quarter_ms / width.ms * width.ms,
-        tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for,
-        requests, prompt, completion, cached, reasoning, audio, recounted, estimated, millions, millis, picos, has_audio
+        tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, has_audio,
+        requests, prompt, completion, cached, reasoning, audio, recounted, estimated, millions, millis, picos
     FROM (
         SELECT time_ms / 900000 * 900000 AS quarter_ms, audio_ms > 0 AS has_audio,
             tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for,
