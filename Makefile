@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: help run demo test test-live test-long lint format bench bench-ledger pins runtime dev programs live-parts
+.PHONY: help run demo test test-live test-long lint format bench bench-ledger bench-tenants pins runtime dev programs live-parts
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
@@ -45,6 +45,9 @@ bench: dev ## Measure the cost of relaying, beside other proxies (ARGS=--help)
 
 bench-ledger: dev ## Measure the ledger at 1 and 10 million records (ARGS=--help)
 	@$(BIN)/python -m tests.bench.ledger $(ARGS)
+
+bench-tenants: dev ## Measure a scrape and reloads with 50,000 tenants (ARGS=--help)
+	@$(BIN)/python -m tests.bench.tenants $(ARGS)
 
 pins: $(BIN)/pip ## Pin the newest versions that pyproject.toml allows
 	$(BIN)/python -m venv --clear .cache/pins

@@ -123,7 +123,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: tallygate, instance: a, severity: critical}
             exp_annotations:
-              summary: "a cannot write its ledger. Its log has the cause; a restart would lose the backlog."
+              summary: "a cannot write its ledger, or found it damaged. Its log has the cause."
 
   - name: PostgreSQL away
     interval: 1m

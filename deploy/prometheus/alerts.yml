@@ -68,7 +68,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot write its ledger. Its log has the cause; a restart would lose the backlog."
+          summary: "{{ $labels.instance }} cannot write its ledger, or found it damaged. Its log has the cause."
 
       - alert: TallygateLedgerNotShipping
         expr: tallygate_ledger_unshipped > 1000

@@ -48,7 +48,7 @@ def rebuild(data_dir: Path, db: sqlite3.Connection, origin: str, last_seq: int) 
                 part.rename(folder / part.name)
         file.move_durably(sound, data_dir / file.FILE_NAME)
     if sound == salvage:
-        log.error("Only a part of the ledger could be read. Add the rest with `tallygate ledger import BACKUP`.")
+        log.error("Only a part of the ledger could be read. Restore the last backup, and import this ledger.")
     log.error("The ledger was rebuilt, and its old files are in %s. Remove that folder to end the alarm.", folder)
 
 
