@@ -55,6 +55,10 @@ class Echo:
         self._token_ids = prompt if isinstance(prompt, int) else 0
         self._matched = 0
 
+    @property
+    def is_over(self) -> bool:
+        return self._matched >= len(self._prompt)
+
     def output_of(self, sent: Fragment) -> Fragment:
         """What is output in the choice's next fragment. Changes nothing."""
         return Fragment(self._after_echo(sent.text), sent.reasoning, sent.calls)

@@ -98,9 +98,9 @@ class ChunkStream(Stream):
 
     def _expect_more(self, event: bytes, chunk: dict[str, Any], counts_in: str) -> None:
         choices = self.seen.choices
-        if len(choices) > 1 or 0 not in choices or choices[0].finish or self._echo_of:
+        if len(choices) > 1 or 0 not in choices or choices[0].finish:
             return
-        if counts_in == "timings" and "usage" in chunk:
+        if (self._echo_of and not self._echo(0).is_over) or (counts_in == "timings" and "usage" in chunk):
             return
         shape = shape_of(as_object(chunk["choices"][0]), choices[0], counts_in)
         drops_null = "usage" in chunk and not self._hidden_usage

@@ -1,0 +1,80 @@
+"""Whether an answer is a stream, and of which kind. Servers mislabel them, so the bytes decide.
+
+The label counts only where the bytes say nothing.
+"""
+
+import re
+from typing import Any
+
+from proxy.wire import jsontext
+from proxy.wire.framing import LF, EventFramer, Framer, LineFramer
+from proxy.wire.jsontext import BOM, as_list, as_object
+
+_START = rb"(?:%b)?\s*+" % BOM
+_OBJECT = re.compile(_START + rb"\{")
+_EVENT_FIELD = re.compile(_START + rb"(?:data|event|id|retry|error)?:")
+# Where no stream is expected, more is needed: a transcript is plain text, and could begin with any word.
+_CERTAIN_EVENT = re.compile(_START + rb"(?::[^\r\n]*+\s++)*+(?:event: ?[\w.]++\s++)?data: ?\{")
+_FIRST_LINE = re.compile(_START + rb"([^\n]*+)\n")
+_TELLING_BYTES = 16
+
+
+class Sniffer:
+    """Gathers an answer until it shows itself to be a stream, or to its end."""
+
+    def __init__(self, labelled: Framer | None, asked_to_stream: bool) -> None:
+        self.framer: Framer | None = None  # set once the answer is known to be a stream
+        self.pieces: list[bytes] = []
+        self.size = 0
+        self._labelled = labelled
+        self._expects_stream = asked_to_stream or labelled is not None
+        self._is_blank = True
+        self._undecided = True
+
+    def feed(self, data: bytes) -> bool:
+        """Whether there is something to pass on now: a stream, or blanks that keep a slow answer alive."""
+        self.pieces.append(data)
+        self.size += len(data)
+        if self._is_blank:
+            if data.isspace():
+                return True
+            self._is_blank = False
+        # A long first line is looked at when it is whole, and not with each of its pieces.
+        if self._undecided and (len(self.pieces) <= _TELLING_BYTES or LF in data):
+            self._look(b"".join(self.pieces))
+        return self.framer is not None
+
+    def take_blanks(self) -> bytes:
+        """They are then no part of the answer."""
+        if not self._is_blank:
+            return b""
+        blanks, self.pieces = b"".join(self.pieces), []
+        return blanks
+
+    def end(self, body: bytes) -> None:
+        """The answer is over, and has not shown itself to be a stream so far."""
+        if not _OBJECT.match(body):
+            self.framer = EventFramer() if _CERTAIN_EVENT.match(body) else self._labelled
+        elif (end := body.find(b"}\n{")) > 0 and jsontext.readable_members(body[: end + 1]):
+            self.framer = LineFramer()
+
+    def _look(self, opening: bytes) -> None:
+        if not self._expects_stream:
+            self.framer, self._undecided = EventFramer() if _CERTAIN_EVENT.match(opening) else None, False
+        elif _EVENT_FIELD.match(opening):
+            self.framer = EventFramer()
+        elif not _OBJECT.match(opening):
+            if len(opening.lstrip()) >= _TELLING_BYTES:
+                self.framer, self._undecided = None if opening.startswith(b"[") else self._labelled, False
+        elif isinstance(self._labelled, LineFramer):
+            self.framer = self._labelled
+        elif line := _FIRST_LINE.match(opening):
+            self.framer, self._undecided = LineFramer() if _is_partial(jsontext.load_object(line[1])) else None, False
+
+
+def _is_partial(first: dict[str, Any]) -> bool:
+    """Whether this is the first event of a stream in one of the APIs, and not a whole answer."""
+    if entries := [as_object(entry) for entry in as_list(first.get("choices"))]:
+        return not any("message" in entry or entry.get("finish_reason") for entry in entries)
+    kind = str(first.get("type"))
+    return first.get("done") is False or first.get("stop") is False or kind == "message_start" or "." in kind
