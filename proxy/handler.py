@@ -5,20 +5,18 @@ import time
 from functools import partial
 
 from aiohttp import web
+from multidict import CIMultiDict
 
 from proxy.accounting import Account, Books, Ticket
 from proxy.config import Config
 from proxy.refusal import Refusal, bad_request
 from proxy.relay import headers
+from proxy.relay.answer import AnswerRelay
 from proxy.relay.incoming import read_body
-from proxy.relay.outlet import Outlet
-from proxy.relay.streamed import StreamRelay
-from proxy.relay.whole import read_whole, relay_whole
-from proxy.services import Services
+from proxy.relay.outlet import OUTLIVES_CLIENT
 from proxy.upstreams import Outbound, Reply
 from proxy.usage import Outcome
 from proxy.wire.call import LARGE_BODY_BYTES, Call
-from proxy.wire.framing import EventFramer, framer_for
 from proxy.wire.routes import Metered
 
 
@@ -38,9 +36,12 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
     try:
         outbound = _outbound(request, account, pinned, services.config)
         services.metrics.added_delay(time.monotonic() - received)
+        if call.choices and not call.stream:
+            request[OUTLIVES_CLIENT] = account.outlives_client
         reply = await account.send(outbound)
         try:
-            return await _relay(request, route, reply, account, services)
+            passed = _client_headers(reply, route, account)
+            return await AnswerRelay(request, reply, account, passed, services.config).run(services.metrics)
         finally:
             reply.abort()  # if the answer is not whole, this is what stops the GPU
     except Refusal as refusal:
@@ -48,6 +49,11 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
         account.refused(refusal)
         if account.upstream:  # it was forwarded, so it has a record
             refusal.headers = {**refusal.headers, headers.ID_HEADER: ticket.id}
+        raise
+    except Exception as error:
+        has_left = request.transport is None or request.transport.is_closing()
+        if not (has_left and isinstance(error, ConnectionError)):
+            account.fail()
         raise
     finally:
         account.close(Outcome.INTERRUPTED if books.stopping else Outcome.CLIENT_CLOSED)
@@ -81,24 +87,8 @@ def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, co
     )
 
 
-async def _relay(
-    request: web.BaseRequest, route: Metered, reply: Reply, account: Account, services: Services
-) -> web.StreamResponse:
-    config = services.config
+def _client_headers(reply: Reply, route: Metered, account: Account) -> CIMultiDict[str]:
     passed = headers.for_client(reply.headers)
     passed.update(route.dialect.limit_headers(account.hold.standing, time.time()))
     passed[headers.ID_HEADER] = account.ticket.id
-    framer = framer_for(passed.get("Content-Type", "")) if reply.status < 300 else None
-    if framer is None and reply.status < 300 and account.call.stream:  # perhaps a stream under a wrong Content-Type
-        reply.body = await read_whole(reply, config)
-        framer = EventFramer() if reply.body.startswith((b"data:", b"event:")) else None
-    stream = framer and account.call.open_stream(framer, reply.injected, config.usage_on_finish_chunk)
-    if not stream:
-        return await relay_whole(reply, account, passed, config)
-    outlet = Outlet(request, reply, passed, config)
-    services.metrics.streams += 1
-    try:
-        await StreamRelay(reply, stream, outlet, account, config.timeouts.idle).run()
-    finally:
-        services.metrics.streams -= 1
-    return outlet.response
+    return passed

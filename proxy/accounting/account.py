@@ -7,25 +7,31 @@ once. Whatever settling has to wait for runs in a task of the books', so that a 
 import asyncio
 import logging
 import random
+import time
+from collections.abc import Mapping
 
 from proxy.accounting.books import Books
 from proxy.accounting.observers import Settlement
+from proxy.accounting.pace import SHORTEST_BILLED_SECONDS, with_unseen
 from proxy.accounting.quota_guard import QuotaGuard
 from proxy.accounting.recounts import Recounts
 from proxy.accounting.ticket import Ticket
 from proxy.counting.judge import MOST_BYTES_A_TOKEN, NOTHING, Bill, Case
 from proxy.evidence import Evidence, Finish
 from proxy.limits import Ask, Hold
+from proxy.limits.claims import ASSUMED_CONTEXT
 from proxy.refusal import Refusal
 from proxy.upstreams import Delivery, Outbound, Reply, Upstream
 from proxy.usage import UNLIMITED, Counts, Outcome, Record, Source
 from proxy.wire.call import Call
+from proxy.wire.counts import fill_from_headers
 from proxy.wire.stream import Stream
 
 log = logging.getLogger(__name__)
 
 CLIENT_CLOSED_STATUS = 499  # nginx's, for a client that left before it was answered
 USUAL_BYTES_A_TOKEN = 4
+MAX_OPEN_TO_FINISH = 4096  # with more requests open, none goes on without its client
 MAX_REQUEST_ID = 256  # characters of the client's that a record keeps
 
 
@@ -51,9 +57,13 @@ class Account:
         self._delivery: Delivery | None = None
         self._own_cap: int | None = None
         self._recounts = Recounts(services.counter, services.pool, ticket, self.resolution, call)
+        self._recounts.earlier_turns = call.ids_beside
         self._settlement: Bill | asyncio.Task[Bill] | None = None
         self._checkpointed_size: int | None = None
         self._counting_prompt = False
+        self._hides_output = False
+        self._abandoned = False  # the client has left, and the answer is being let finish
+        self._unseen_tokens = 0
 
     @property
     def upstream(self) -> Upstream | None:
@@ -65,12 +75,13 @@ class Account:
         if not self.call.continues:
             return None
         stored = await self._services.stored.locate(self.ticket.caller, self.call.continues)
-        self._recounts.earlier_turns = stored.tokens
+        self._recounts.earlier_turns += stored.tokens
         return stored.upstream
 
     async def reserve(self) -> None:
         ticket, call, services = self.ticket, self.call, self._services
-        self._own_cap = call.binding_cap(services.pool.serving(self.resolution.routed_name).profile)
+        profile = services.pool.serving(self.resolution.routed_name).profile
+        self._own_cap, self._hides_output = call.binding_cap(profile), call.hides_output(profile)
         likely, at_most = self._recounts.guess()
         ask = Ask(
             id=ticket.id,
@@ -82,7 +93,7 @@ class Account:
             prompt_at_most=at_most,
             count_prompt=self._recounts.prompt_total,
             count_prompt_until=self._recounts.prompt_total,
-            stream=call.stream,
+            stream=call.stream and not self._hides_output,  # what cannot be watched is held whole
             choices=call.choices,
             cap=self._own_cap,
             context_window=self.resolution.model.window,
@@ -101,11 +112,33 @@ class Account:
     def refused(self, refusal: Refusal) -> None:
         self.status = refusal.status
 
-    def read(self, status: int, answer: bytes) -> Evidence | None:
+    def answering(self, status: int) -> None:
+        """The client is being sent the answer's headers."""
+        self.status = status
+
+    def outlives_client(self) -> bool:
+        """The client of a whole answer has left. Whether the server is let finish, so that its own count is billed.
+
+        An estimate needs the server's pace. Where that is not known, this answer is what measures it.
+        """
+        rule, books = self._services.config.abandoned_answers, self._books
+        if books.stopping or self._stream or len(books.open_accounts) > MAX_OPEN_TO_FINISH:
+            return False
+        if self.upstream and self._sent():
+            unmeasured = not books.paces.of(self.upstream.name, self.model)
+            worth_measuring = unmeasured and self._server_seconds() >= SHORTEST_BILLED_SECONDS
+            self._abandoned = rule == "finish" or (rule == "estimate" and worth_measuring)
+        return self._abandoned
+
+    def most_output(self) -> int:
+        return (self._cap() or self.resolution.model.window or ASSUMED_CONTEXT) * self.call.choices
+
+    def read(self, status: int, headers: Mapping[str, str], answer: bytes) -> Evidence | None:
         """An answer has come whole. None if it is an error."""
         self.status = status
         if status < 300:
             self.answer = self.call.read(answer)
+            fill_from_headers(self.answer.report, headers)
         return self.answer
 
     def follow(self, stream: Stream, status: int = 200) -> QuotaGuard:
@@ -128,6 +161,14 @@ class Account:
             holder, tokens = self.upstream.name, bill.usage.total_tokens - bill.usage.reasoning_tokens
             await self._services.stored.claim(self.ticket.caller, evidence.stored_id, holder, tokens)
         return bill
+
+    def fail(self) -> None:
+        """The proxy itself is at fault, so nothing is billed, and nothing that was read is relied on."""
+        if self._settlement is None and self._sent():
+            if self.status == CLIENT_CLOSED_STATUS or not self._stream:
+                self.status = 500
+            case = Case(Evidence(), self.call.prompt, self.call.choices, None, False)
+            self._settlement = self._enter(case, NOTHING, Outcome.PROXY_ERROR)
 
     def close(self, outcome: Outcome) -> None:
         """The handler is leaving. If nothing has settled the account yet, this does."""
@@ -167,6 +208,8 @@ class Account:
         case = self._case(whole=outcome is Outcome.COMPLETED)
         if case.evidence.went_wrong:  # an SDK that raises on the error leaves before the server does
             outcome = Outcome.UPSTREAM_ERROR
+        elif outcome is Outcome.CLIENT_CLOSED:
+            self._unseen_tokens = self._estimate_unseen(case.evidence)
         if self.status >= 300 and self.status != CLIENT_CLOSED_STATUS:
             self._settlement = self._enter(case, NOTHING, Outcome.UPSTREAM_ERROR)
         elif outcome is Outcome.UPSTREAM_ERROR and not case.evidence.size:
@@ -176,6 +219,22 @@ class Account:
         else:
             self._settlement = self._enter(case, case.bill(), outcome)
         return self._settlement
+
+    def _server_seconds(self) -> float:
+        return time.monotonic() - self._delivery.sent_at if self._delivery else 0.0
+
+    def _estimate_unseen(self, evidence: Evidence) -> int:
+        """What the server generated before it sent any output, if no count of its own covers that."""
+        is_hidden = self._hides_output or not (self.call.stream or self._stream)
+        if not is_hidden or evidence.report.completion_tokens or self.upstream is None:
+            return 0
+        pace = self._books.paces.of(self.upstream.name, self.model)
+        if pace is None or self._services.config.abandoned_answers == "prompt_only":
+            return 0
+        shown_ms = 0 if self.ttft_ms is None else self.ticket.elapsed_ms() - self.ttft_ms
+        each = pace.tokens_after(self._server_seconds() - shown_ms / 1000, self._recounts.guess()[0])
+        choices = self.call.choices if self.upstream.profile.batches_choices else min(self.call.choices, 1)
+        return min(each, self.most_output() // self.call.choices) * choices if choices else 0
 
     async def _recount_and_enter(self, case: Case, outcome: Outcome) -> Bill:
         try:
@@ -188,6 +247,13 @@ class Account:
     def _enter(self, case: Case, bill: Bill, outcome: Outcome) -> Bill:
         if case.whole and self._stopped_at_our_cap(case.evidence, bill):
             outcome = Outcome.QUOTA_CUT
+        if self._unseen_tokens:
+            bill = with_unseen(bill, self._unseen_tokens, self.most_output())
+        elif case.whole and case.choices and self.upstream:
+            prompt, each = bill.usage.prompt_tokens, bill.usage.completion_tokens // case.choices
+            self._books.paces.note(self.upstream.name, self.model, prompt, each, self._server_seconds())
+        if self._abandoned and outcome in (Outcome.COMPLETED, Outcome.QUOTA_CUT):
+            outcome, self.status = Outcome.CLIENT_CLOSED, CLIENT_CLOSED_STATUS
         record = self._record(case, bill, outcome)
         self._books.open_accounts.discard(self)
         self.hold.settle(record)

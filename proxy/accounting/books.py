@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from proxy.accounting.entitlement import Entitlements
 from proxy.accounting.observers import Settlement, standard_observers
+from proxy.accounting.pace import Paces
 from proxy.accounting.ticket import Ticket
 from proxy.services import Services
 
@@ -30,6 +31,7 @@ class Books:
     def __init__(self, services: Services) -> None:
         self.services = services
         self.entitlements = Entitlements()
+        self.paces = Paces()
         self.observers = standard_observers(services.ledger, services.metrics)
         self.open_accounts: set[OpenAccount] = set()
         self.stopping = False  # requests that end from now on were ended by us

@@ -40,6 +40,11 @@ class QuotaGuard:
         self._allow(size, tokens)
         return True
 
+    async def hold_all(self, tokens: int) -> bool:
+        """Whether this much output in all can be held now, for a stream that will not be watched."""
+        hold = self._hold
+        return await hold.extend(tokens) or await hold.extend(tokens)  # the second time, with the prompt counted
+
     def _allow(self, size: int, tokens: int) -> None:
         self._stream.size_allowed = size + max(0, self._hold.allowance - tokens - self._choices)
 

@@ -34,6 +34,9 @@ class Profile(Struct, frozen=True, kw_only=True):
 
     # Counts.
     running_counts: bool = False  # it takes `continuous_usage_stats`
+    running_timings: bool = False  # it takes `timings_per_token`, and they have its counts
+    hides_reasoning: bool = False  # with `include_reasoning: false` it sends nothing while the model reasons
+    batches_choices: bool = False  # it writes a request's choices side by side
     tokenize_routes: tuple[str, ...] = ("vllm", "llama.cpp", "tgi")  # the forms to try, in order
     counts_own_prompts: bool = False  # those routes build a prompt as a request does, so they are asked first
     shows_vocabulary: bool = False  # at /api/show
@@ -66,6 +69,8 @@ PROFILES = (
         salts_cache=True,
         default_completion_cap=16,
         running_counts=True,
+        hides_reasoning=True,
+        batches_choices=True,
         tokenize_routes=("vllm",),
         counts_own_prompts=True,
     ),
@@ -79,6 +84,7 @@ PROFILES = (
         salts_cache=True,
         default_completion_cap=16,
         running_counts=True,
+        batches_choices=True,
         tokenize_routes=("vllm",),
     ),
     Profile(
@@ -89,6 +95,7 @@ PROFILES = (
         adapter_key="lora",
         native_api="llama.cpp",
         cap_keys=(*_OPENAI_CAPS, "n_predict"),
+        running_timings=True,
         tokenize_routes=("llama.cpp",),
         counts_own_prompts=True,
         thinks_by_default=True,

@@ -300,6 +300,7 @@ class Config(Section):
     cors_origins: Annotated[list[Origin], AS_LIST] = []
     passthrough: Annotated[list[Route], AS_LIST] = []  # "GET /health": routes that are relayed unmetered
     usage_on_finish_chunk: Flag = False
+    abandoned_answers: Literal["estimate", "finish", "prompt_only"] = "estimate"
     max_request_bytes: Size = 64 * MIB
     max_response_bytes: Size = 256 * MIB
     log: Log = Log.model_construct()

@@ -2,42 +2,49 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
 from proxy.accounting import Account
 from proxy.relay.outlet import Outlet
 from proxy.relay.pump import BrokeOff, Pump
 from proxy.upstreams import Reply
-from proxy.usage import Outcome
+from proxy.usage import UNLIMITED, Outcome
 from proxy.wire.framing import Overrun
 from proxy.wire.stream import Stream
 
 log = logging.getLogger(__name__)
 
 HOLD_SECONDS = 0.05  # the longest that a finish chunk waits for the usage chunk behind it
+# What a server wrote for a client that had stopped reading is counted, when that client goes, within these bounds.
+BACKLOG_SECONDS = 0.5
+BACKLOG_BYTES = 16 << 20
 
 
 class StreamRelay:
-    def __init__(self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, idle_seconds: float) -> None:
+    def __init__(self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, pump: Pump | None) -> None:
+        """`pump` has the rest of the answer, after its opening, if there is any."""
         self._reply = reply
         self._stream = stream
         self._outlet = outlet
         self._account = account
         self._guard = account.follow(stream, reply.status)
-        self._pump = Pump(reply.response, idle_seconds)
+        self._pump = pump
         self._input_ended = False
         self._release_at: float | None = None
 
-    async def run(self) -> None:
-        reply, stream, outlet, account = self._reply, self._stream, self._outlet, self._account
-        await outlet.open()
+    async def run(self, opening: bytes) -> None:
         try:
-            fits = await self._pass_on()
+            self._step(opening)
+            await self._relay_the_rest()
         except (BrokeOff, Overrun) as error:
-            await self._break_off(
-                f"The upstream {error}." if isinstance(error, BrokeOff) else f"Stream ended: {error}."
-            )
-            return
-        if not fits:
+            message = f"The upstream {error}." if isinstance(error, BrokeOff) else f"Stream ended: {error}."
+            await break_off(message, self._reply, self._account, self._outlet, self._stream)
+        finally:
+            self._outlet.stop_reading_ahead()
+
+    async def _relay_the_rest(self) -> None:
+        reply, stream, outlet, account = self._reply, self._stream, self._outlet, self._account
+        if not await self._pass_on():
             reply.abort()
             await outlet.end(stream.cut((await account.settle(Outcome.QUOTA_CUT)).usage))
             return
@@ -55,22 +62,47 @@ class StreamRelay:
     async def _pass_on(self) -> bool:
         """Until the answer or the input ends. False if a quota ended it first."""
         stream = self._stream
-        if self._reply.body is not None:
-            self._step(self._reply.body)
         while not stream.ended:
-            await self._outlet.catch_up()
+            if not (self._outlet.read_ahead() or await self._wait_for_the_client()):
+                return False
             if stream.waiting:
                 if not await self._guard.make_room():
                     return False
                 self._send(stream.resume())
             elif self._input_ended:
                 break
-            elif await self._pump.run(self._step, self._hold_deadline()):
+            elif self._pump is None or await self._pump.run(self._step, self._hold_deadline()):
                 self._input_ended = True
                 self._send(stream.end_input())
             elif self._release_at and asyncio.get_running_loop().time() >= self._release_at - 0.002:
                 self._send(stream.release())
         return True
+
+    async def _wait_for_the_client(self) -> bool:
+        """A server goes on generating while nobody reads. False if a quota cannot cover all that it might."""
+        if not await self._guard.hold_all(self._account.most_output()):
+            return False
+        try:
+            await self._outlet.catch_up()
+        except (asyncio.CancelledError, ConnectionError):
+            await self._count_the_backlog()
+            raise
+        return True
+
+    async def _count_the_backlog(self) -> None:
+        stream, unread = self._stream, BACKLOG_BYTES
+
+        def count(data: bytes) -> bool:
+            nonlocal unread
+            unread -= len(data)
+            stream.feed(data)
+            return stream.ended or unread <= 0
+
+        stream.size_allowed = UNLIMITED
+        with suppress(BrokeOff, Overrun):  # what came before it has been counted
+            stream.resume()
+            if self._pump and not (stream.ended or self._input_ended):
+                await self._pump.run(count, asyncio.get_running_loop().time() + BACKLOG_SECONDS)
 
     def _hold_deadline(self) -> float | None:
         if not self._stream.holding:
@@ -90,9 +122,11 @@ class StreamRelay:
         self._outlet.send(data)
         self._account.note_first_token()
 
-    async def _break_off(self, message: str) -> None:
-        log.warning("request %s on %s: %s", self._account.ticket.id, self._reply.upstream.name, message)
-        self._reply.broke()
-        self._reply.abort()
-        await self._account.settle(Outcome.UPSTREAM_ERROR)
-        self._outlet.break_off(self._stream.fail(message))
+
+async def break_off(message: str, reply: Reply, account: Account, outlet: Outlet, stream: Stream | None) -> None:
+    """Ends an answer whose headers the client already has."""
+    log.warning("request %s on %s: %s", account.ticket.id, reply.upstream.name, message)
+    reply.broke()
+    reply.abort()
+    await account.settle(Outcome.UPSTREAM_ERROR)
+    outlet.break_off(stream.fail(message) if stream else b"")

@@ -1,8 +1,5 @@
 """An answer that is read whole: judged, repaired if its usage is wrong, and otherwise passed on untouched."""
 
-from aiohttp import web
-from multidict import CIMultiDict
-
 from proxy.accounting import Account
 from proxy.config import Config
 from proxy.refusal import Refusal
@@ -12,14 +9,14 @@ from proxy.upstreams import Reply
 from proxy.usage import Outcome
 
 
-async def relay_whole(reply: Reply, account: Account, headers: CIMultiDict[str], config: Config) -> web.Response:
-    body = await read_whole(reply, config)
-    answer = account.read(reply.status, body)
+async def judged(reply: Reply, body: bytes, account: Account) -> bytes:
+    """Settles the account, and returns the body for the client."""
+    answer = account.read(reply.status, reply.headers, body)
     failed = answer is None or answer.failed
     bill = await account.settle(Outcome.UPSTREAM_ERROR if failed else Outcome.COMPLETED)
-    if bill.reason and not failed:
-        body = account.call.repaired(body, bill.usage)
-    return web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body)
+    if answer and not failed and (bill.reason or answer.report.outside_usage):
+        return account.call.repaired(body, bill.usage)
+    return body
 
 
 async def read_whole(reply: Reply, config: Config) -> bytes:
@@ -32,16 +29,25 @@ async def read_whole(reply: Reply, config: Config) -> bytes:
     def keep(data: bytes) -> bool:
         nonlocal size
         size += len(data)
-        if size > config.max_response_bytes:
-            raise BrokeOff(f"sent an answer larger than the limit of {config.max_response_bytes:,} bytes")
+        check_size(size, config)
         pieces.append(data)
         return False
 
     try:
         await Pump(reply.response, config.timeouts.idle).run(keep)
     except BrokeOff as error:
-        reply.broke()
-        status, code = (504, "upstream_timeout") if error.silent else (502, "upstream_error")
-        raise Refusal(status, code, f"The upstream {error}.") from None
+        raise refusal_for(error, reply) from None
     reply.release()
     return await join(pieces, size)
+
+
+def check_size(size: int, config: Config) -> None:
+    if size > config.max_response_bytes:
+        raise BrokeOff(f"sent an answer larger than the limit of {config.max_response_bytes:,} bytes")
+
+
+def refusal_for(error: BrokeOff, reply: Reply) -> Refusal:
+    """A silent server may still be generating, and would do it all again for a retry."""
+    reply.broke()
+    status, code = (504, "upstream_timeout") if error.silent else (502, "upstream_error")
+    return Refusal(status, code, f"The upstream {error}.", final=error.silent)

@@ -16,6 +16,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.http_exceptions import LineTooLong
 
+from proxy.relay.outlet import OUTLIVES_CLIENT
+
 log = logging.getLogger(__name__)
 
 LONGEST_HEADER = 32 * 1024  # a gateway's signed token may pass aiohttp's 8 KB
@@ -40,7 +42,7 @@ class Connection(web.RequestHandler):
         self.last = False  # close after the response that is under way
         self.since = self._unsent_since = loop.time()
         self._peers = peers
-        self._unsent: int | None = None
+        self._unsent: tuple[int, int] | None = None  # bytes in our buffer, and in the kernel's
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)  # aiohttp forgets it while it may still hold unsent bytes
@@ -50,6 +52,9 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._peers.discard(self)
+        request = self._current_request
+        if request is not None and (outlives := request.get(OUTLIVES_CLIENT)) and outlives():
+            self._task_handler = None  # so that aiohttp does not cancel it
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -76,10 +81,12 @@ class Connection(web.RequestHandler):
         closing = self._socket.is_closing()
         buffered = self._socket.get_write_buffer_size()
         # Our buffer moves only once the kernel's has emptied by a third, which a slow reader may take minutes over.
-        unsent = buffered + self._in_kernel() if buffered or closing else None
-        if unsent is None or unsent != self._unsent:
-            self._unsent, self._unsent_since = unsent, now
-        elif unsent == 0 or now - self._unsent_since > patience:
+        unsent = (buffered, self._in_kernel()) if buffered or closing else None
+        before, self._unsent = self._unsent, unsent
+        # A buffer that only grows is that of a stream which is being read ahead.
+        if unsent is None or before is None or unsent[0] < before[0] or unsent[1] != before[1]:
+            self._unsent_since = now
+        elif not any(unsent) or now - self._unsent_since > patience:
             self.abort()  # with nothing unsent, TLS is waiting for a goodbye that an idle client will not send
         if self.arriving and now - self.since > patience:
             self.abort()

@@ -44,12 +44,14 @@ class Delivery:
         "_unanswered",
         "queued_seconds",
         "sent",
+        "sent_at",
         "upstream",
     )
 
     def __init__(self, outbound: Outbound, fleet: Fleet) -> None:
         self.upstream: Upstream | None = None  # where it is now; None while it waits for a slot
         self.sent = False  # that upstream has been given the request, rather than still being connected to
+        self.sent_at = 0.0
         self.queued_seconds = 0.0
         self._outbound = outbound
         self._fleet = fleet
@@ -134,7 +136,7 @@ class Delivery:
         return reply
 
     def _mark_sent(self) -> None:
-        self.sent = True
+        self.sent, self.sent_at = True, time.monotonic()
 
     def _note(self, upstream: Upstream, failure: Failure) -> None:
         if upstream.healthy and failure.fault is not Fault.UNREACHABLE:  # that one is logged as the server going down

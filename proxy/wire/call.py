@@ -15,9 +15,11 @@ from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.hollow import Hollowed
 from proxy.wire.jsontext import Piece
+from proxy.wire.pretokenized import ids_beside
 from proxy.wire.stream import Stream
 
 LARGE_BODY_BYTES = 512 * 1024
+INCLUDE_REASONING = "include_reasoning"
 
 
 class Call(ABC):
@@ -26,6 +28,7 @@ class Call(ABC):
     model: str
     adapters: Mapping[str, Sequence[str | None]] | None = None  # by the field that picks them
     prompt: Prompt
+    ids_beside = 0  # token ids that a server may read in the prompt's place
     stream = False
     choices = 1  # sequences to be generated; 0 for an API that generates none
     cap: int | None = None  # the client's bound on each of them
@@ -63,6 +66,10 @@ class Call(ABC):
         """The bound that the server will really apply to each choice, for holding against a quota."""
         return self.cap
 
+    def hides_output(self, profile: Profile) -> bool:
+        """Whether this is a stream in which the server may generate for long, and send nothing."""
+        return False
+
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream | None:
         """None if this API has no streams, in which case the answer is read whole."""
         return None
@@ -86,6 +93,7 @@ class JsonCall(Call):
         self.model = fields.model()
         self.adapters = read_adapters(fields)
         self.cap = fields.cap(*self.cap_keys)
+        self.ids_beside = ids_beside(fields, self.prompt_keys)
 
     @classmethod
     def inspect(cls, body: bytes, content_type: str) -> Self:
@@ -105,6 +113,10 @@ class JsonCall(Call):
 
     def cap_edits(self, cap: int, profile: Profile) -> Mapping[str, bytes | None]:
         return self.fields.lowered_caps(cap, *self.cap_keys) if self.cap_keys else {}
+
+    def hides_output(self, profile: Profile) -> bool:
+        may_hide = profile.hides_reasoning or profile is UNKNOWN
+        return self.stream and may_hide and self.fields.flag(INCLUDE_REASONING) is False
 
     def rename(self, model: str) -> None:
         self.fields.set("model", jsontext.dumps(model))

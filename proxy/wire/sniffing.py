@@ -11,12 +11,13 @@ from proxy.wire.framing import LF, EventFramer, Framer, LineFramer
 from proxy.wire.jsontext import BOM, as_list, as_object
 
 _START = rb"(?:%b)?\s*+" % BOM
-_OBJECT = re.compile(_START + rb"\{")
+_JSON = re.compile(_START + rb"[{\[]")
 _EVENT_FIELD = re.compile(_START + rb"(?:data|event|id|retry|error)?:")
 # Where no stream is expected, more is needed: a transcript is plain text, and could begin with any word.
 _CERTAIN_EVENT = re.compile(_START + rb"(?::[^\r\n]*+\s++)*+(?:event: ?[\w.]++\s++)?data: ?\{")
 _FIRST_LINE = re.compile(_START + rb"([^\n]*+)\n")
 _TELLING_BYTES = 16
+_LONGEST_FIRST_LINE = 1 << 20
 
 
 class Sniffer:
@@ -26,10 +27,13 @@ class Sniffer:
         self.framer: Framer | None = None  # set once the answer is known to be a stream
         self.pieces: list[bytes] = []
         self.size = 0
-        self._labelled = labelled
+        self.labelled = labelled
         self._expects_stream = asked_to_stream or labelled is not None
         self._is_blank = True
-        self._undecided = True
+        self._undecided = self._may_stream = True
+
+    def rule_out_streams(self) -> None:
+        self._undecided = self._may_stream = False
 
     def feed(self, data: bytes) -> bool:
         """Whether there is something to pass on now: a stream, or blanks that keep a slow answer alive."""
@@ -46,28 +50,28 @@ class Sniffer:
 
     def take_blanks(self) -> bytes:
         """They are then no part of the answer."""
-        if not self._is_blank:
-            return b""
-        blanks, self.pieces = b"".join(self.pieces), []
+        blanks, self.pieces, self.size = b"".join(self.pieces), [], 0
         return blanks
 
-    def end(self, body: bytes) -> None:
-        """The answer is over, and has not shown itself to be a stream so far."""
-        if not _OBJECT.match(body):
-            self.framer = EventFramer() if _CERTAIN_EVENT.match(body) else self._labelled
-        elif (end := body.find(b"}\n{")) > 0 and jsontext.readable_members(body[: end + 1]):
-            self.framer = LineFramer()
+    def framer_of_all(self, body: bytes) -> Framer | None:
+        """The last word on an answer that has ended without showing itself to be a stream."""
+        if not self._may_stream:
+            return None
+        if not _JSON.match(body):
+            return EventFramer() if _CERTAIN_EVENT.match(body) else self.labelled
+        end = body.find(b"}\n{", 0, _LONGEST_FIRST_LINE)
+        return LineFramer() if end > 0 and jsontext.readable_members(body[: end + 1]) else None
 
     def _look(self, opening: bytes) -> None:
         if not self._expects_stream:
             self.framer, self._undecided = EventFramer() if _CERTAIN_EVENT.match(opening) else None, False
         elif _EVENT_FIELD.match(opening):
             self.framer = EventFramer()
-        elif not _OBJECT.match(opening):
+        elif not _JSON.match(opening):
             if len(opening.lstrip()) >= _TELLING_BYTES:
-                self.framer, self._undecided = None if opening.startswith(b"[") else self._labelled, False
-        elif isinstance(self._labelled, LineFramer):
-            self.framer = self._labelled
+                self.framer, self._undecided = self.labelled, False
+        elif isinstance(self.labelled, LineFramer):
+            self.framer = self.labelled
         elif line := _FIRST_LINE.match(opening):
             self.framer, self._undecided = LineFramer() if _is_partial(jsontext.load_object(line[1])) else None, False
 

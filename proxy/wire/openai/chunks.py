@@ -4,8 +4,6 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
-from msgspec import Raw
-
 from proxy.evidence import Report, read_id
 from proxy.usage import Usage
 from proxy.wire import jsontext
@@ -16,7 +14,7 @@ from proxy.wire.jsontext import Piece, as_list, as_object, count
 from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
 from proxy.wire.openai.reasoning import without_reasoning
 from proxy.wire.openai.reports import Reports
-from proxy.wire.openai.shapes import decode_running_usage, shape_of
+from proxy.wire.openai.shapes import RunningUsage, decode_running_usage, shape_of
 from proxy.wire.openai.usage import billed_usage
 from proxy.wire.runs import Part
 from proxy.wire.stream import UNSEEN, Stream
@@ -100,7 +98,9 @@ class ChunkStream(Stream):
         choices = self.seen.choices
         if len(choices) > 1 or 0 not in choices or choices[0].finish:
             return
-        if (self._echo_of and not self._echo(0).is_over) or (counts_in == "timings" and "usage" in chunk):
+        if self._echo_of and not self._echo(0).is_over:
+            return
+        if "usage" in chunk and counts_in != "usage" and (counts_in or chunk["usage"] is not None):
             return
         shape = shape_of(as_object(chunk["choices"][0]), choices[0], counts_in)
         drops_null = "usage" in chunk and not self._hidden_usage
@@ -118,15 +118,16 @@ class ChunkStream(Stream):
         if not counts_in:
             return event if self._hidden_usage or not decoded.usage else _cut(event, b',"usage":null')
         if self._view is View.RUNNING:
-            return event if self._needs_no_repair(decoded.usage, self.seen.choices[0].chunks + run.events + 1) else None
+            try:
+                usage = decode_running_usage(decoded.usage)
+            except ValueError:
+                return None
+            if usage.prompt_tokens or usage.completion_tokens:  # else it is a placeholder, and is not shown
+                return event if self._needs_no_repair(usage, self.seen.choices[0].chunks + run.events + 1) else None
         member = b',"usage":' + decoded.usage
         return _cut(event, member, self._hidden_usage) if member[-1] == _END_OF_OBJECT else None
 
-    def _needs_no_repair(self, running: Raw, chunks: int) -> bool:
-        try:
-            usage = decode_running_usage(running)
-        except ValueError:
-            return False
+    def _needs_no_repair(self, usage: RunningUsage, chunks: int) -> bool:
         adds_up = usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
         return adds_up and usage.completion_tokens >= chunks and not self._reports.began_at_the_prompt
 

@@ -6,6 +6,7 @@ from proxy.catalog.profiles import Profile
 from proxy.wire import prompts
 from proxy.wire.fields import Fields
 from proxy.wire.openai.generation import Generation
+from proxy.wire.pretokenized import embedded_prompts
 
 
 class Completions(Generation):
@@ -13,6 +14,8 @@ class Completions(Generation):
 
     def _read_prompt(self, fields: Fields) -> None:
         self.prompt = prompts.read_inputs(fields, "prompt")
+        if embedded := embedded_prompts(fields):  # each is a prompt of its own, and they come first
+            self.prompt = prompts.plain([*embedded, *self.prompt.inputs], self.prompt.media)
         self._prompts = self.prompt.inputs
         if suffix := fields.text("suffix"):
             filled = [text + suffix if isinstance(text, str) else text for text in self._prompts]

@@ -9,15 +9,18 @@ from proxy.evidence import Choice, Evidence, read_id
 from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext
-from proxy.wire.call import JsonCall
+from proxy.wire.call import INCLUDE_REASONING, JsonCall
 from proxy.wire.counts import read_report
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import Piece, as_list, as_object
+from proxy.wire.openai import reasoning
 from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
 from proxy.wire.openai.chunks import ChunkStream, View
 from proxy.wire.openai.usage import with_billed_usage
 from proxy.wire.stream import MAX_CHOICES, Stream
+
+_TIMINGS_KEY = "timings_per_token"
 
 
 class Generation(JsonCall):
@@ -34,6 +37,8 @@ class Generation(JsonCall):
         if self.choices > MAX_CHOICES:
             raise bad_request(f"The request asks for more than {MAX_CHOICES} choices, over all of its prompts.", "n")
         self._view = View.NONE
+        self._wants_timings = fields.flag(_TIMINGS_KEY)
+        self._hides_timings = self._hides_reasoning = False  # the latest `body` asked for them, and the client did not
         if self.stream and fields.raw("stream_options"):
             options = fields.section("stream_options")
             running = options.flag("continuous_usage_stats")
@@ -56,7 +61,19 @@ class Generation(JsonCall):
             own = jsontext.members(bytes(self.fields.raw("stream_options") or b"{}"))
             if any(own.get(key) != value for key, value in wanted.items()):
                 changes["stream_options"] = jsontext.assemble(own, wanted)
+        self._hides_timings = self.stream and profile.running_timings and not self._wants_timings
+        if self._hides_timings:
+            changes[_TIMINGS_KEY] = b"true"
+        self._hides_reasoning = self._can_ask_for_reasoning(profile)
+        if self._hides_reasoning:
+            changes[INCLUDE_REASONING] = b"true"
         return self.fields.edited(changes)
+
+    def hides_output(self, profile: Profile) -> bool:
+        return super().hides_output(profile) and not self._can_ask_for_reasoning(profile)
+
+    def _can_ask_for_reasoning(self, profile: Profile) -> bool:
+        return profile.hides_reasoning and super().hides_output(profile) and reasoning.can_be_asked_for(self.fields)
 
     def cap_edits(self, cap: int, profile: Profile) -> Mapping[str, bytes | None]:
         """The client's own key is lowered if this server is known to honour it. Otherwise one that all do is added."""
@@ -80,7 +97,10 @@ class Generation(JsonCall):
         elif view is View.NONE and injected:
             view = View.NONE_THOUGH_INJECTED
         envelope = {"id": "", "object": self.chunk_object, "created": 0, "model": self.model}
-        return ChunkStream(framer, view, envelope, self._choices_per_prompt, self._echo if self._echoes else None)
+        echo_of = self._echo if self._echoes else None
+        return ChunkStream(
+            framer, view, envelope, self._choices_per_prompt, echo_of, self._hides_timings, self._hides_reasoning
+        )
 
     def read(self, answer: bytes) -> Evidence:
         document = jsontext.load_object(answer)

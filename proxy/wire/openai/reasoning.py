@@ -11,7 +11,6 @@ from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import as_list, as_object
 
-KEY = "include_reasoning"
 _REASONING_KEYS = ("reasoning", "reasoning_content")
 # With any of these the setting does more than hide: a grammar binds from the first token, or token data is withheld.
 _CHANGED_BY_THE_SETTING = (

@@ -62,13 +62,13 @@ class _Chunk(Struct, Generic[T], gc=False):
     error: None = None
 
 
-class _RunningUsage(Struct, gc=False):
+class RunningUsage(Struct, gc=False):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
 
 
-decode_running_usage = msgspec.json.Decoder(_RunningUsage).decode
+decode_running_usage = msgspec.json.Decoder(RunningUsage).decode
 
 _COUNT_MEMBERS = ("usage", "timings")
 _ENTRY = "choices.only"

@@ -75,13 +75,16 @@ class ResponseStream(Stream):
             self._reasoning_type = event_type
         else:
             self.admit(text)
-        self._items.extend(event_type, data, text)
+        self._extend(event_type, data, text)
         return part if text else None
 
     def after_run(self, last_event: bytes, text: bytes) -> None:
         data = jsontext.load_object(self.framer.payload(last_event))
-        self._items.extend(data["type"], data, text)
-        self._sequence_number = data.get("sequence_number", self._sequence_number)
+        self._extend(data["type"], data, text)
+
+    def _extend(self, event_type: str, data: Event, text: bytes) -> None:
+        self._items.extend(event_type, data, text)
+        self._sequence_number = data.get("sequence_number")
 
     def _on_structure(self, event_type: str, data: Event, size: int) -> None:
         item = as_object(data.get("item"))

@@ -1,0 +1,104 @@
+"""A metered answer from its headers on: read until its bytes show whether it is a stream, and relayed as that."""
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from proxy.accounting import Account
+from proxy.config import Config
+from proxy.metrics import Metrics
+from proxy.relay.incoming import join
+from proxy.relay.outlet import Outlet
+from proxy.relay.pump import BrokeOff, Pump
+from proxy.relay.streamed import StreamRelay, break_off
+from proxy.relay.whole import check_size, judged, read_whole, refusal_for
+from proxy.upstreams import Reply
+from proxy.wire.framing import Framer, framer_for
+from proxy.wire.sniffing import Sniffer
+
+
+class AnswerRelay:
+    """`headers` are the client's."""
+
+    __slots__ = ("_account", "_config", "_headers", "_outlet", "_reply", "_request", "_sniffer")
+
+    def __init__(
+        self, request: web.BaseRequest, reply: Reply, account: Account, headers: CIMultiDict[str], config: Config
+    ) -> None:
+        self._request = request
+        self._reply = reply
+        self._account = account
+        self._headers = headers
+        self._config = config
+        self._sniffer = Sniffer(framer_for(headers.get("Content-Type", "")), account.call.stream)
+        self._outlet: Outlet | None = None  # once the client has been sent the headers
+
+    async def run(self, metrics: Metrics) -> web.StreamResponse:
+        reply, sniffer, call = self._reply, self._sniffer, self._account.call
+        if reply.status >= 300:
+            return await self._relay_whole(await read_whole(reply, self._config))
+        pump = Pump(reply.response, self._config.timeouts.idle)
+        if not call.choices:
+            sniffer.rule_out_streams()
+        elif sniffer.labelled:
+            await self._opened()  # a server sends a stream's headers before it reads the prompt
+        try:
+            ended = await self._read_opening(pump)
+        except BrokeOff as error:
+            if self._outlet is None:
+                raise refusal_for(error, reply) from None
+            stream = sniffer.labelled and call.open_stream(sniffer.labelled, reply.injected, False)
+            await break_off(f"The upstream {error}.", reply, self._account, self._outlet, stream)
+            return self._outlet.response
+        opening = await join(sniffer.pieces, sniffer.size)
+        sniffer.pieces.clear()
+        if framer := sniffer.framer or sniffer.framer_of_all(opening):
+            metrics.streams += 1
+            try:
+                return await self._relay_stream(framer, opening, None if ended else pump)
+            finally:
+                metrics.streams -= 1
+        reply.release()
+        return await self._relay_whole(opening)
+
+    async def _read_opening(self, pump: Pump) -> bool:
+        """Until the answer is known to be a stream, or with True to its end."""
+        sniffer = self._sniffer
+        if self._reply.body is not None:
+            sniffer.feed(self._reply.body)
+            return True
+        while not await pump.run(self._keep):
+            if sniffer.framer:
+                return False
+            blanks = sniffer.take_blanks()
+            if self._request.transport:  # else the client has left, and the answer is being let finish
+                outlet = await self._opened()
+                outlet.send(blanks)
+                await outlet.catch_up()
+        return True
+
+    def _keep(self, data: bytes) -> bool:
+        stop = self._sniffer.feed(data)
+        check_size(self._sniffer.size, self._config)
+        return stop
+
+    async def _opened(self) -> Outlet:
+        if self._outlet is None:
+            self._account.answering(self._reply.status)
+            self._outlet = Outlet(self._request, self._reply, self._headers, self._config)
+            await self._outlet.open()
+        return self._outlet
+
+    async def _relay_stream(self, framer: Framer, opening: bytes, rest: Pump | None) -> web.StreamResponse:
+        reply, outlet = self._reply, await self._opened()
+        stream = self._account.call.open_stream(framer, reply.injected, self._config.usage_on_finish_chunk)
+        assert stream, "every API that generates has streams"
+        await StreamRelay(reply, stream, outlet, self._account, rest).run(opening)
+        return outlet.response
+
+    async def _relay_whole(self, body: bytes) -> web.StreamResponse:
+        reply = self._reply
+        body = await judged(reply, body, self._account)
+        if self._outlet is None:
+            return web.Response(status=reply.status, reason=reply.reason, headers=self._headers, body=body)
+        await self._outlet.end(body)
+        return self._outlet.response
