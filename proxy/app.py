@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 
 from proxy.accounting import Books
 from proxy.admin.api import ManagementApi
+from proxy.billing.watch import BillingWatch
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.counting import Counter
@@ -22,7 +23,7 @@ class App:
         self.pool = Pool(config)
         self.counter = Counter(config)
         self.ledger = Ledger(config)
-        self.limiter = Limiter(config, self.ledger)
+        self.limiter = Limiter(config, self.ledger, grants_of=lambda tenant: self._services.directory.grants(tenant))
         self.metrics = Metrics(config)
         self.directory_store = DirectoryStore(config, self._adopt)
         self._services = Services(
@@ -36,6 +37,7 @@ class App:
             stored=StoredResponses(config, self.limiter.redis),
         )
         self._books = Books(self._services)
+        self._billing = BillingWatch(self.directory_store, self.ledger, self.limiter, self.metrics.billing)
         gateway = Gateway(self._books)
         self.handle = gateway.handle
         self.drain = gateway.drain
@@ -46,6 +48,8 @@ class App:
         self.ledger.on_recovered = self.metrics.recovered
         self.limiter.observers.on_observed = self._on_observed
         self.limiter.observers.on_headroom = self._on_headroom
+        self.limiter.observers.on_spent = self._billing.refused
+        self._books.observers.append(lambda settlement: self._billing.billed(settlement.ticket.caller))
 
     @property
     def config(self) -> Config:
@@ -56,7 +60,7 @@ class App:
         async with AsyncExitStack() as started:
             # They close in reverse: settlements need the tokenizers and the pool, then the limiter, then the ledger.
             stores = (self.metrics, self.ledger, self.directory_store, self.limiter, self._services.stored)
-            for part in (*stores, self.counter, self.pool):
+            for part in (*stores, self._billing, self.counter, self.pool):
                 await part.start()
                 started.push_async_callback(part.close)
             self.metrics.follow(self._services.directory)  # a dead worker's table may be older than it

@@ -1,6 +1,5 @@
 """Answering a management request: find its route, check its key, read its input, call the operation."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Iterable
@@ -94,12 +93,8 @@ def _for_request(session: Session, request: web.BaseRequest, body: bytes) -> Ses
     headers, author = request.headers, session.author
     if request.method == "POST" and (key := headers.get("Idempotency-Key")):
         # Not by admin key: a retry after that has been replaced must not grant the same credit again.
-        author = replace(author, idempotency_key=_hashed(key), request=_hashed(request.path, _canonical(body)))
+        author = author.repeatable(key, request.path, _canonical(body))
     return replace(session, author=author, if_match=headers.get("If-Match"), if_none_match=headers.get("If-None-Match"))
-
-
-def _hashed(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def _canonical(body: bytes) -> bytes:

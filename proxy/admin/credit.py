@@ -8,7 +8,7 @@ import msgspec
 
 from proxy.admin.session import Session, conflict, not_found, now_ms
 from proxy.admin.tenants import require_open
-from proxy.admin.views import Page, Paging, Seconds, page_in_order
+from proxy.admin.views import Page, Paging, Seconds, next_names, page_in_order, page_of
 from proxy.billing.balances import BalanceView, amount, balance_view
 from proxy.config import Section
 from proxy.config.values import Expiry, Flag, Name, SignedMoney
@@ -56,6 +56,15 @@ async def get_balance(session: Session, name: str, ledger: Ledger) -> BalanceVie
     _require_known(session.directory, name)
     spent = await _spent(session, name, ledger)
     return balance_view(session.directory, name, spent)
+
+
+async def list_balances(session: Session, query: Paging, ledger: Ledger) -> Page[BalanceView]:
+    """List the balances of the tenants that have had credit, by name."""
+    session.require_admin()
+    names = next_names({each.tenant for each in session.directory.entries.all(StoredGrant)}, query)
+    spent = await ledger.credit_spent(session.caller.tenant, names) if names else {}
+    views = [balance_view(session.directory, name, spent.get(name, {})) for name in names]
+    return page_of(views, query.limit, lambda view: view.tenant)
 
 
 async def list_credits(session: Session, name: str, query: Paging, ledger: Ledger) -> Page[GrantView]:

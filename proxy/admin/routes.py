@@ -26,6 +26,7 @@ ROUTES = [
     Route("PATCH", f"{_TENANT}/keys/{{id}}", keys.patch_key),
     Route("DELETE", f"{_TENANT}/keys/{{id}}", keys.revoke_key),
     Route("POST", f"{_TENANT}/keys/{{id}}/rotate", keys.rotate_key),
+    Route("GET", f"{_OURS}/balances", credit.list_balances),
     Route("GET", f"{_TENANT}/balance", credit.get_balance),
     Route("GET", f"{_TENANT}/credits", credit.list_credits),
     Route("POST", f"{_TENANT}/credits", credit.add_credit),

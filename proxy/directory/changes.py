@@ -3,9 +3,10 @@
 A writer holds the one row of `directory_state` until it commits, so revisions commit in order and leave no gaps.
 """
 
+import hashlib
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -38,6 +39,10 @@ class Author:
     name: str
     idempotency_key: str | None = None  # hashed, as is the request that it came with
     request: str | None = None
+
+    def repeatable(self, key: str, *request: object) -> "Author":
+        """For a request that counts once, however often it comes with this key."""
+        return replace(self, idempotency_key=_hashed(key), request=_hashed(*request))
 
 
 class Position(NamedTuple):
@@ -149,3 +154,7 @@ def _json(value: object) -> str:
 def _told(entry: Entry | None) -> dict[str, Any] | None:
     """Readers see the audit log, and a short key could be guessed from its hash."""
     return entry and {field: value for field, value in msgspec.structs.asdict(entry).items() if field != "sha256"}
+
+
+def _hashed(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

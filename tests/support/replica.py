@@ -10,6 +10,7 @@ import pytest
 
 from proxy import config
 from proxy.caller import Caller
+from proxy.credit import Grant
 from proxy.ledger import Ledger
 from proxy.limits import Ask, Hold, Limiter
 from proxy.limits.periods import Calendar, wall_clock_ms
@@ -65,6 +66,7 @@ class Request:
             completion_tokens=output,
             cost_picos=ask.tariff.cost(Usage(ask.prompt_likely, output)),
             tally=self.hold.tally,
+            credit_span=self.hold.credit_span,
             user=ask.user,
         )
 
@@ -80,7 +82,8 @@ class Replica:
         self.config = config.parse({"upstreams": upstreams, "data_dir": str(folder), **settings}, folder)
         self.clock = clock or wall_clock_ms
         self.ledger = Ledger(self.config)
-        self.limiter = Limiter(self.config, self.ledger, clock)
+        self.limiter = Limiter(self.config, self.ledger, clock, grants_of=lambda tenant: self.grants)
+        self.grants: tuple[Grant, ...] = ()
         self.prompts_counted = 0
         self._running = False
 
@@ -94,6 +97,10 @@ class Replica:
             self._running = False
             await self.limiter.close()
             await self.ledger.close()
+
+    def grant(self, picos: int, expires_ms: int | None = None) -> tuple[Grant, ...]:
+        self.grants += (Grant(uuid.uuid4().hex, self.clock(), picos, expires_ms),)
+        return self.grants
 
     async def begin(self, caller: Caller, prompt: int = 10, **fields: Any) -> Request:
         """A stream with no cap, unless `fields` say otherwise. Raises Refusal."""

@@ -1,0 +1,170 @@
+"""Watching balances, quotas and closings between requests, for metrics and webhooks.
+
+A request only leaves its caller's name here. Events are worked out from how things stand, not from what changed, so one
+that a crash or an outage kept from the outbox is noticed again.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from itertools import islice
+
+from proxy.billing.balances import balance_view
+from proxy.billing.webhooks.events import credit_events, quota_events
+from proxy.billing.webhooks.publisher import Publisher
+from proxy.billing.webhooks.sender import Sender
+from proxy.caller import Caller
+from proxy.directory import DirectoryStore
+from proxy.directory.entries import StoredGrant
+from proxy.ledger import Ledger, LedgerError, Selection
+from proxy.limits import Limiter, Meter
+from proxy.metrics import BillingMetrics
+from proxy.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 1.0
+SWEEP_SECONDS = 5.0  # between two readings of every balance, for top-ups, expiries and other replicas' spending
+_SWEEP_SHARE = 0.02  # of the time, however many tenants there are
+_AT_ONCE = 50  # tenants
+_MOST_NOTED = 50_000
+_ASKER = "(watch)"
+
+
+class BillingWatch:
+    def __init__(self, store: DirectoryStore, ledger: Ledger, limiter: Limiter, metrics: BillingMetrics) -> None:
+        self._store = store
+        self._ledger = ledger
+        self._limiter = limiter
+        self._metrics = metrics
+        self._publisher = Publisher(store)
+        self._sender = Sender(store, metrics)
+        # To be looked at: tenants, with the top-up after which they were refused; callers, by the quota that refused.
+        self._balances: dict[str, str | None] = {}
+        self._quotas: dict[tuple[str, str, Meter | None], Caller] = {}
+        self._thresholds: set[float] = set()
+        self._sweep_pause = SWEEP_SECONDS
+        self._sweep_at = 0.0
+        self._caught_up = False
+        self._failing: set[str] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._task = asyncio.create_task(self._keep_looking())
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        await self._sender.close()
+        if self._store.directory.config.webhooks:
+            for duty in (self._look_at_quotas, self._look_at_balances, self._save):
+                await self._do(duty)
+
+    def billed(self, caller: Caller) -> None:
+        if caller.prepaid and caller.tenant not in self._balances and len(self._balances) < _MOST_NOTED:
+            self._balances[caller.tenant] = None
+        if self._thresholds and len(self._quotas) < _MOST_NOTED:
+            self._quotas[caller.tenant, caller.key_id, None] = caller
+
+    def refused(self, caller: Caller, quota: Meter) -> None:
+        """What is left of this quota, or of the credit, did not cover a request."""
+        if quota.is_credit:
+            if len(self._balances) < _MOST_NOTED:
+                self._balances[caller.tenant] = self._last_top_up(caller.tenant)
+        elif self._thresholds and not quota.of_user and len(self._quotas) < _MOST_NOTED:
+            self._quotas[caller.tenant, caller.key_id, quota] = caller
+
+    async def _keep_looking(self) -> None:
+        duties = (self._catch_up, self._look_at_quotas, self._look_at_balances, self._sweep, self._save, self._send)
+        while True:
+            webhooks = (each for each in self._store.directory.config.webhooks if "quota.threshold" in each.events)
+            self._thresholds = {threshold for webhook in webhooks for threshold in webhook.quota_thresholds}
+            for duty in duties:
+                await self._do(duty)
+            await asyncio.sleep(LOOK_SECONDS)
+
+    async def _do(self, duty: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await duty()
+        except Exception as error:
+            if duty.__name__ not in self._failing:
+                unexpected = not isinstance(error, Refusal | LedgerError)
+                log.warning("Metrics of balances and webhooks may be late: %s", error, exc_info=unexpected)
+            self._failing.add(duty.__name__)
+        else:
+            self._failing.discard(duty.__name__)
+
+    async def _catch_up(self) -> None:
+        """The process before this one may have died between a request and its look at the quotas."""
+        if self._thresholds and not self._caught_up:
+            lately = Selection(int(self._store.directory.clock() * 1000) - 86_400_000)
+            for (tenant,) in await self._ledger.report(_ASKER, lambda snapshot: snapshot.totals(lately, ["tenant"])):
+                if self._has_terms(tenant):
+                    self.billed(self._store.directory.terms(tenant))
+                await asyncio.sleep(0)
+            self._caught_up = True
+
+    async def _look_at_quotas(self) -> None:
+        for _ in range(len(self._quotas)):
+            if self._limiter.redis_up is False:  # the limiter knows only this process's share
+                return
+            tenant, _, refusing = noted = next(iter(self._quotas))
+            caller = self._quotas.pop(noted)
+            try:
+                gauges = await self._limiter.gauges(caller)
+            except BaseException:
+                self._quotas[noted] = caller
+                raise
+            for gauge in gauges if self._limiter.redis_up is not False else ():
+                if gauge.meter.period and not gauge.meter.of_user:
+                    self._publisher.publish(quota_events(tenant, gauge, self._thresholds, gauge.meter == refusing))
+            await asyncio.sleep(0)
+
+    async def _look_at_balances(self) -> None:
+        noted, self._balances = self._balances, {}
+        try:
+            await self._read_balances(noted, noted)
+        except BaseException:
+            self._balances |= noted
+            raise
+
+    async def _sweep(self) -> None:
+        if (began := time.monotonic()) >= self._sweep_at:
+            self._sweep_at = began + self._sweep_pause
+            await self._read_balances({grant.tenant for grant in self._store.directory.entries.all(StoredGrant)}, {})
+            self._sweep_pause = max(SWEEP_SECONDS, (time.monotonic() - began) / _SWEEP_SHARE)
+
+    async def _read_balances(self, tenants: Collection[str], refused_after: dict[str, str | None]) -> None:
+        for some in _batches(tenants):
+            spent = await self._ledger.credit_spent(_ASKER, some)
+            directory = self._store.directory
+            for tenant in filter(self._has_terms, some):
+                balance, top_up = balance_view(directory, tenant, spent.get(tenant, {})), self._last_top_up(tenant)
+                if balance.prepaid and top_up:
+                    self._metrics.balance(tenant, float(balance.balance), balance.low, 6 * self._sweep_pause)
+                    self._publisher.publish(credit_events(balance, top_up, refused_after.get(tenant) == top_up))
+
+    async def _save(self) -> None:
+        if not self._store.is_away:
+            await self._publisher.save()
+
+    async def _send(self) -> None:
+        if self._store.directory.config.webhooks and not self._store.is_away:
+            await self._sender.look()
+
+    def _has_terms(self, name: str) -> bool:
+        """Not if it was archived, or its plan has gone from the config file."""
+        directory = self._store.directory
+        plan = tenant.plan if (tenant := directory.tenant(name)) else directory.config.default_plan
+        return not directory.is_archived(name) and (plan is None or directory.plan(plan) is not None)
+
+    def _last_top_up(self, tenant: str) -> str | None:
+        return next((grant.id for grant in reversed(self._store.directory.grants(tenant)) if grant.amount > 0), None)
+
+
+def _batches(names: Collection[str]) -> Iterator[list[str]]:
+    rest = iter(names)
+    while some := list(islice(rest, _AT_ONCE)):
+        yield some
