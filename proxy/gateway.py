@@ -62,7 +62,7 @@ class Gateway:
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         services, path = self._services, request.path
-        route = routes.find(request.method, path)
+        route = routes.find(request.method, path, services.config.passthrough)
         dialect = route.dialect if route else OPENAI
         caller = None
         try:

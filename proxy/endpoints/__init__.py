@@ -6,7 +6,7 @@ from typing import TypeAlias
 from aiohttp import web
 
 from proxy.caller import Caller
-from proxy.endpoints import balance, count_tokens, limits, models, stored, usage_api
+from proxy.endpoints import about_a_model, balance, limits, models, ollama, stored, usage_api
 from proxy.services import Services
 
 Endpoint: TypeAlias = Callable[[web.BaseRequest, Caller, Services], Awaitable[web.StreamResponse]]
@@ -15,7 +15,11 @@ BY_NAME: dict[str, Endpoint] = {
     "models": models.models,
     "model": models.model,
     "tags": models.tags,
-    "count_tokens": count_tokens.count_tokens,
+    "running": models.running,
+    "tokens": about_a_model.tokens,
+    "show": about_a_model.show,
+    "heartbeat": ollama.heartbeat,
+    "version": ollama.version,
     "stored_response": stored.stored_response,
     "completions_usage": usage_api.completions,
     "embeddings_usage": usage_api.embeddings,

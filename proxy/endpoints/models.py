@@ -22,6 +22,10 @@ async def tags(request: web.BaseRequest, caller: Caller, services: Services) -> 
     return await _listing("/api/tags", request, caller, services)
 
 
+async def running(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    return await _listing("/api/ps", request, caller, services)
+
+
 async def model(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
     """Answered from the list, so that the rest of the path never reaches an upstream."""
     name = request.path.removeprefix("/v1/models/")

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from aiohttp import web
 
@@ -14,6 +15,8 @@ from proxy.relay.whole import read_whole
 from proxy.services import Services
 from proxy.upstreams import Outbound, Reply
 from proxy.wire.dialects import OPENAI
+from proxy.wire.framing import framer_for
+from proxy.wire.jsontext import Piece
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +28,13 @@ async def forward(
     *,
     path: str,
     model: str | None = None,
-    body: bytes | None = None,
+    body: Sequence[Piece] | None = None,
     pinned: str | None = None,
+    native: str | None = None,
 ) -> web.StreamResponse:
     """`body` is the request's, if it has been read already. With no `model`, any upstream will do."""
     config = services.config
-    pieces = [await read_body(request, config) if body is None else body]
+    pieces = [await read_body(request, config)] if body is None else body
     outbound = Outbound(
         method=request.method,
         target=headers.target(request, path),
@@ -39,11 +43,12 @@ async def forward(
         tenant=caller.tenant,
         body=lambda inject_usage, continuous_usage: pieces,
         pinned=pinned,
+        native=native,
     )
     reply = await services.pool.send(outbound)
     try:
         passed = headers.for_client(reply.headers)
-        if not reply.is_stream or reply.body is not None:
+        if not framer_for(passed.get("Content-Type", "")) or reply.body is not None:
             answer = await read_whole(reply, config)
             return web.Response(status=reply.status, reason=reply.reason, headers=passed, body=answer)
         passed.update(OPENAI.limit_headers(await services.limiter.standing(caller, model or ""), time.time()))

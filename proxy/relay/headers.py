@@ -19,7 +19,8 @@ _OF_THIS_HOP = frozenset(
         *("te", "trailer", "transfer-encoding", "upgrade", "content-length"),
     }
 )
-_NOT_SENT_UPSTREAM = _OF_THIS_HOP | {"content-encoding", *(name.lower() for name in _CREDENTIALS)}
+# Browsers are the proxy's business, and Ollama answers 403 to an origin that it does not know.
+_NOT_SENT_UPSTREAM = _OF_THIS_HOP | {"content-encoding", "origin", *(name.lower() for name in _CREDENTIALS)}
 _PREFLIGHT_SECONDS = "600"
 
 

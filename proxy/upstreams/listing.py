@@ -18,7 +18,7 @@ from proxy.upstreams.upstream import Answer, Upstream
 Allowed = Callable[[str], bool]
 
 SECONDS = 10
-TAGS = "/api/tags"
+_OLLAMA_LISTS = ("/api/tags", "/api/ps")  # the models that it has, and those that are loaded
 _LISTS = {"data": "id", "models": "name"}  # OpenAI's and Ollama's; llama.cpp sends both in one answer
 _NAME_KEYS = ("id", "name", "model")
 
@@ -38,7 +38,7 @@ async def listing(
 ) -> bytes:
     if len(upstreams) == 1:
         return await _of_lone(upstreams[0], catalog, path, credentials, allowed)
-    tags = path == TAGS
+    tags = path in _OLLAMA_LISTS
     asked = [upstream for upstream in upstreams if not tags or upstream.profile.may_speak("ollama")]
     results = await asyncio.gather(*(_of_member(upstream, path, credentials) for upstream in asked))
     union: dict[str, Entry] = {}
@@ -59,7 +59,7 @@ async def _of_lone(
     try:
         body, document = await _fetch(upstream, path, credentials)
     except ListingError as error:
-        if error.status != 404 or path == TAGS or upstream.settings.models is None:
+        if error.status != 404 or path in _OLLAMA_LISTS or upstream.settings.models is None:
             raise
         body, document = b"", {"object": "list", "data": []}
     changed = not body
@@ -73,7 +73,7 @@ async def _of_lone(
 
 
 async def _of_member(upstream: Upstream, path: str, credentials: Mapping[str, str]) -> dict[str, Entry] | Refusal:
-    if path != TAGS and upstream.model_list is not None:
+    if path not in _OLLAMA_LISTS and upstream.model_list is not None:
         return upstream.model_list.entries
     if not upstream.healthy:
         return Refusal(502, "upstream_unreachable", f"The upstream {upstream.name} {upstream.health.cause}.")
@@ -81,7 +81,7 @@ async def _of_member(upstream: Upstream, path: str, credentials: Mapping[str, st
         _, document = await _fetch(upstream, path, credentials)
     except Refusal as refusal:
         return refusal
-    key = "models" if path == TAGS else "data"
+    key = "models" if path in _OLLAMA_LISTS else "data"
     return entries_of(document.get(key), _LISTS[key])
 
 

@@ -144,10 +144,10 @@ class Fields:
         require_at_most(most, len(items), f"items in '{key}'", key)
         return [Fields(bytes(item), path=f"{self._path}{key}.") for item in items or [Raw(b"{}")]]
 
-    def model(self) -> str:
-        name = self.text("model") or ""
+    def model(self, key: str = "model") -> str:
+        name = self.text(key) or ""
         if len(name) > MAX_MODEL_NAME:
-            raise bad_request(f"'model' is longer than {MAX_MODEL_NAME} characters.", "model")
+            raise bad_request(f"'{key}' is longer than {MAX_MODEL_NAME} characters.", key)
         return name.encode(errors="replace").decode()
 
     def cap(self, *keys: str) -> int | None:

@@ -1,8 +1,9 @@
 """The allowlist. A request whose method and decoded path are not here never reaches an upstream."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
-from proxy.wire import llamacpp, ollama
+from proxy.wire import llamacpp, ollama, pooling
 from proxy.wire.anthropic.call import Messages
 from proxy.wire.audio.call import Transcription
 from proxy.wire.call import Call
@@ -12,6 +13,7 @@ from proxy.wire.openai.completions import Completions
 from proxy.wire.openai.embeddings import Embeddings
 from proxy.wire.responses.call import Responses
 from proxy.wire.scoring import Scoring
+from proxy.wire.sglang import SglangGenerate
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +38,7 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("POST", "/v1/responses"): Metered(Responses),
     ("POST", "/responses"): Metered(Responses),
     ("POST", "/v1/messages"): Metered(Messages, ANTHROPIC),
-    ("POST", "/v1/messages/count_tokens"): Free("count_tokens", ANTHROPIC),
+    ("POST", "/v1/messages/count_tokens"): Free("tokens", ANTHROPIC),
     ("POST", "/v1/rerank"): Metered(Scoring),
     ("POST", "/v2/rerank"): Metered(Scoring),
     ("POST", "/rerank"): Metered(Scoring),
@@ -65,6 +67,21 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("GET", "/v1/tallygate/limits"): Free("limits"),
 }
 
+# Routes that an operator may list in `passthrough` instead.
+OVERRIDABLE_ROUTES: dict[tuple[str, str], Metered | Free] = {
+    ("POST", "/embed"): Metered(pooling.TeiEmbed),
+    ("POST", "/v2/embed"): Metered(pooling.CohereEmbed),
+    ("POST", "/pooling"): Metered(pooling.Pooling),
+    ("POST", "/classify"): Metered(pooling.Pooling),
+    ("POST", "/generate"): Metered(SglangGenerate),
+    ("POST", "/tokenize"): Free("tokens"),
+    ("POST", "/detokenize"): Free("tokens"),
+    ("HEAD", "/"): Free("heartbeat", OLLAMA),
+    ("GET", "/api/version"): Free("version", OLLAMA),
+    ("POST", "/api/show"): Free("show", OLLAMA),
+    ("GET", "/api/ps"): Free("running", OLLAMA),
+}
+
 # Routes that end in a name or an id. Their endpoints read the rest of the path, and never forward it unchecked.
 PREFIXED_ROUTES: dict[tuple[str, str], Free] = {
     ("GET", "/v1/models/"): Free("model"),
@@ -77,8 +94,10 @@ PREFIXED_ROUTES: dict[tuple[str, str], Free] = {
 }
 
 
-def find(method: str, path: str) -> Metered | Free | None:
+def find(method: str, path: str, passthrough: Container[str] = ()) -> Metered | Free | None:
     if route := ROUTES.get((method, path)):
+        return route
+    if f"{method} {path}" not in passthrough and (route := OVERRIDABLE_ROUTES.get((method, path))):
         return route
     for (its_method, prefix), free in PREFIXED_ROUTES.items():
         if method == its_method and path.startswith(prefix):
@@ -87,4 +106,4 @@ def find(method: str, path: str) -> Metered | Free | None:
 
 
 def methods_of(path: str) -> list[str]:
-    return [method for method, its_path in ROUTES if its_path == path]
+    return [method for method, its_path in ROUTES | OVERRIDABLE_ROUTES if its_path == path]

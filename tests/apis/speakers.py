@@ -231,12 +231,15 @@ class Completion(Speaker):
     def cap_in(self, request):
         return json.loads(request)["n_predict"]
 
-    def listen(self, url, key):
+    def results(self, url, key):
         body = json.loads(self.request(stream=True)[0])
         with openai.OpenAI(base_url=url, api_key=key, max_retries=0) as client:
-            results = list(
+            return list(
                 client.post(self.path, body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object])
             )
+
+    def listen(self, url, key):
+        results = self.results(url, key)
         assert results[-1]["stop"]
         text = "".join(result["content"] for result in results)
         return Heard(text, self.counts_in(results[-1]), results[-1]["stop_type"] == "limit")
@@ -254,6 +257,36 @@ class NativeCompletions(Completion):
 
     def cap_in(self, request):
         return json.loads(request)["max_tokens"]
+
+
+class SglangGenerate(Completion):
+    """As a server streams that sends only what is new."""
+
+    path = "/generate"
+
+    def __init__(self) -> None:
+        self.fields = {"text": STORY, "sampling_params": {"max_new_tokens": 1000}}
+
+    def whole(self, text, counts):
+        meta = {"finish_reason": {"type": "stop"}, **stated(counts, "prompt_tokens", "completion_tokens")}
+        return {"text": text, "meta_info": meta}
+
+    def delta(self, piece):
+        return event({"text": piece, "meta_info": {"finish_reason": None}})
+
+    def closing(self, text, counts):
+        return [event(self.whole("", counts)), b"data: [DONE]\n\n"]
+
+    def counts_in(self, answer):
+        return answer["meta_info"]["prompt_tokens"], answer["meta_info"]["completion_tokens"]
+
+    def cap_in(self, request):
+        return json.loads(request)["sampling_params"]["max_new_tokens"]
+
+    def listen(self, url, key):
+        results = self.results(url, key)
+        capped = results[-1]["meta_info"]["finish_reason"]["type"] == "length"
+        return Heard("".join(result["text"] for result in results), self.counts_in(results[-1]), capped)
 
 
 class Transcription(Speaker):
@@ -293,5 +326,6 @@ SPEAKERS = {
     "completion": Completion(),
     "infill": Infill(),
     "completions": NativeCompletions(),
+    "sglang": SglangGenerate(),
     "transcription": Transcription(),
 }

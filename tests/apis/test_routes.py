@@ -14,12 +14,12 @@ from tests.support import Proxy, eventually
 BILLED = """
     /v1/chat/completions /chat/completions /v1/completions /completions /completion /infill /v1/embeddings /embeddings
     /embedding /responses /v1/messages /score /v1/score /rerank /v1/rerank /v2/rerank /reranking /api/generate /api/chat
-    /api/embed /api/embeddings
+    /api/embed /api/embeddings /embed /v2/embed /pooling /classify /generate
 """.split()  # noqa: SIM905
 NEVER_FORWARDED = """
-    /invocations /generate /generate_stream /pooling /classify /v1/chat/completions/batch /health_generate /v1/realtime
+    /invocations /generate_stream /v1/chat/completions/batch /health_generate /v1/realtime
     /v1/responses/compact /v1/batches /messages /sleep /wake_up /v1/load_lora_adapter /collective_rpc /update_weights
-    /update_weights_from_disk /flush_cache /slots /slots/0 /props /api/pull /api/delete /metrics /tokenize
+    /update_weights_from_disk /flush_cache /slots /slots/0 /props /api/pull /api/delete /metrics
     /apply-template /chat_tokenize
 """.split()  # noqa: SIM905
 ALLOWED_PREFIXES = ("/v1/models", "/v1/responses/resp_1", "/v1/messages/count_tokens", "/health")
@@ -33,6 +33,10 @@ BODY = json.dumps(
         "documents": ["Hello"],
     }
 )
+BODIES = {
+    "embed": '{"model":"smol","inputs":["Hello"]}',
+    "generate": '{"model":"smol","text":"Hello"}',
+} | dict.fromkeys(("pooling", "classify"), '{"model":"smol","input":"Hello"}')
 
 
 def spellings(path, origin):
@@ -62,6 +66,8 @@ def proxy(tmp_path_factory, keeper):
 def send(proxy, method, target, headers=""):
     """The bytes go as they are written here: an HTTP client would tidy the path."""
     body = BODY.replace('"prompt"', '"user"') if "responses" in target.lower() or "%72%65%73" in target else BODY
+    if "/api" not in target:
+        body = BODIES.get(target.rpartition("/")[2], body)
     head = f"{method} {target} HTTP/1.1\r\nHost: 127.0.0.1:{proxy.port}\r\nX-Test: 1\r\nContent-Length: {len(body)}\r\n"
     with socket.create_connection(("127.0.0.1", proxy.port), timeout=60) as connection:
         connection.sendall(f"{head}{headers}\r\n{body}".encode())

@@ -13,7 +13,8 @@ from proxy.wire.call import JsonCall
 from proxy.wire.framing import Overrun, framer_for
 
 FORM = "multipart/form-data; boundary=b"
-APIS = list(dict.fromkeys(route.api for route in routes.ROUTES.values() if isinstance(route, routes.Metered)))
+_ROUTES = (routes.ROUTES | routes.OVERRIDABLE_ROUTES).values()
+APIS = list(dict.fromkeys(route.api for route in _ROUTES if isinstance(route, routes.Metered)))
 _UPLOAD = (
     b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nsmol\r\n'
     b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.wav"\r\n\r\nRIFF\r\n--b--\r\n'
@@ -38,7 +39,7 @@ EXCHANGES = list({(api, request, kind): (api, request, kind, body) for api, requ
 def request_seeds() -> list[bytes]:
     bodies = [(api, request) for api, request, _, _ in EXCHANGES if len(request) < 1000]
     generic = b'{"model":"smol","input":["a"],"query":"q","documents":["d"],"text_1":"a","text_2":["b"],"prompt":"p"}'
-    bodies += [(api, body) for api in APIS for body in (generic, _UPLOAD)]
+    bodies += [(api, body) for api in APIS for body in (generic, b'{"inputs":["i"]}', b'{"text":"t"}', _UPLOAD)]
     return [bytes([APIS.index(api), 0]) + body for api, body in bodies]
 
 
@@ -61,7 +62,7 @@ def inspect_request(data: bytes) -> None:
         before, after = (json.loads(each.decode("utf-8-sig", "replace"), parse_int=float) for each in (body, edited))
         assert call.model == (before.get("model") or "").encode(errors="replace").decode()
         changed = {key for key in {*before, *after} if repr(before.get(key)) != repr(after.get(key))}
-        assert changed <= {"stream_options", "options", "response_fields", *call.cap_keys}
+        assert changed <= {"stream_options", "options", "sampling_params", "response_fields", *call.cap_keys}
 
 
 def read_answer(data: bytes) -> object:

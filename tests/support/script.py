@@ -65,6 +65,7 @@ class Script(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Player)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.listing = json.dumps({"object": "list", "data": [{"id": "smol", "owned_by": owned_by}]}).encode()
+        self.pages: dict[str, bytes] = {}  # what it answers to other GETs
         self.requests = 0
         self.plays(status=404)
 
@@ -96,11 +97,12 @@ class _Player(BaseHTTPRequestHandler):
     server: Script
 
     def do_GET(self) -> None:
-        self._answer(*((200, self.server.listing) if self.path == "/v1/models" else (404, b"{}")))
+        page = self.server.listing if self.path == "/v1/models" else self.server.pages.get(self.path)
+        self._answer(*((200, page) if page else (404, b"{}")))
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if "tokenize" in self.path or "template" in self.path:
+        if ("tokenize" in self.path or "template" in self.path) and "X-Test" not in self.headers:
             self._answer(404, b"{}")
             return
         self.server.requests += 1

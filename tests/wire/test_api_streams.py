@@ -14,7 +14,7 @@ from openai.types.responses import ResponseStreamEvent
 from proxy.evidence import Report
 from proxy.usage import Usage
 from proxy.wire.framing import framer_for
-from proxy.wire.routes import ROUTES
+from proxy.wire.routes import find
 from tests.apis.speakers import SPEAKERS, named
 from tests.support.script import SSE, event
 
@@ -30,7 +30,7 @@ def call_of(name, **fields):
     body, headers = SPEAKERS[name].request(stream=True)
     if fields:
         body = json.dumps({**json.loads(body), **fields}).encode()
-    return ROUTES["POST", SPEAKERS[name].path].api.inspect(body, headers.get("Content-Type", ""))
+    return find("POST", SPEAKERS[name].path).api.inspect(body, headers.get("Content-Type", ""))
 
 
 def stream_of(name, **fields):
@@ -38,7 +38,7 @@ def stream_of(name, **fields):
 
 
 def data_of(events):
-    return [json.loads(line[5:]) for line in events.splitlines() if line.startswith(b"data:")]
+    return [json.loads(line[5:]) for line in events.splitlines() if line.startswith(b"data: {")]
 
 
 def cut_at(name, sent, size):
