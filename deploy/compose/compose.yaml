@@ -29,6 +29,7 @@ services:
   # The config is mounted as a folder, because a mounted file does not follow an editor's rename.
   tallygate-1:
     <<: *replica
+    ports: ["127.0.0.1:9464:9464"]  # management; what is changed through one replica holds on both
     volumes: ["./config:/etc/tallygate:ro", "ledger-1:/var/lib/tallygate"]
   tallygate-2:
     <<: *replica

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Writes .env beside compose.yaml: the upstream's address, new passwords, and the first tenant's key.
+# Writes .env beside compose.yaml: the upstream's address, new passwords, the owner key, and the first tenant's key.
 set -eu
 cd "$(dirname "$0")"
 
@@ -18,9 +18,10 @@ umask 077
 cat > .env <<END
 UPSTREAM_URL='$1'
 LISTEN=127.0.0.1:8080
+OWNER_KEY=sk-$(secret)
 FIRST_KEY=sk-$(secret)
 REDIS_PASSWORD=$(secret)
 POSTGRES_PASSWORD=$(secret)
 GRAFANA_PASSWORD=$(secret)
 END
-echo "Wrote $PWD/.env, which holds the first tenant's key and Grafana's password. Next: docker compose up -d"
+echo "Wrote $PWD/.env, which holds the owner key, the first tenant's key and Grafana's password. Next: docker compose up -d"

@@ -1,4 +1,4 @@
-# A production release. The Secret named below holds POSTGRES_URL and GPU_KEY.
+# A production release. The Secret named below holds POSTGRES_URL, GPU_KEY and OWNER_KEY.
 image:
   repository: your-team/tallygate
 existingSecret: tallygate-secrets
@@ -13,6 +13,8 @@ config:
   models:
     "*":
       price: {input: 0.20, cached_input: 0.02, output: 0.60}
+  admin_keys:
+    - {key: "${OWNER_KEY}", role: owner}
   tenants:
     acme:
       keys: ["sha256:0000000000000000000000000000000000000000000000000000000000000000"]  # from `tallygate keys new`

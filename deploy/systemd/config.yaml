@@ -9,4 +9,8 @@ upstreams:
   - name: gpu-a
     url: http://127.0.0.1:8000
 
-tenants: {}  # refuses everyone; `tallygate keys new NAME` prints a key, and the lines to put here
+# The owner key, for the management API. Until it is set, a hash that no key has stands in for it.
+admin_keys:
+  - {key: "${OWNER_KEY:-sha256:0000000000000000000000000000000000000000000000000000000000000000}", role: owner}
+
+tenants: {}  # refuses everyone but those that `tallygate tenants add` or the API makes

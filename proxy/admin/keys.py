@@ -178,7 +178,9 @@ def _require_manager(session: Session, tenant: str) -> None:
     session.require_sight_of(tenant)
     if session.caller.admin:
         session.require_owner()
-    elif not session.caller.manages_keys:
+        return
+    own = _terms(session.directory, tenant, session.caller.key_id) if session.caller.manages_keys else None
+    if not (own and own.manages_keys and _status(session.directory, session.caller.key_id, own) == "active"):
         raise forbidden("This key may not make or revoke keys. Ask the service's operator for one that may.")
 
 
@@ -211,7 +213,7 @@ def _within_own(directory: Directory, tenant: str, maker_id: str, terms: KeyTerm
     """The maker's limits and its end apply wherever they are the tighter."""
     maker = _terms(directory, tenant, maker_id)
     end = min(directory.expires_at(maker), directory.revoked_at(maker_id))
-    if end <= directory.clock():
+    if end <= directory.clock():  # since the request began
         raise forbidden("This key has expired, or has been revoked.")
     tighter: dict[str, object] = {}
     if end < directory.expires_at(terms):

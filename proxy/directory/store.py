@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from proxy.config import Config, ConfigError
 from proxy.directory.changes import Author, Change
-from proxy.directory.database import SECONDS, Database, database_of
+from proxy.directory.database import COPY_NAME, SECONDS, Database, database_of
 from proxy.directory.directory import Directory
 from proxy.directory.entries import Edit, Entries
 from proxy.directory.follower import Follower
@@ -78,8 +78,7 @@ class DirectoryStore:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if not self.is_away:
-            await self._save_uses()
+        await self._save_uses()
         for thread, user in ((self._following, self._follower), (self._querying, self._db)):
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)
             user.close()
@@ -89,7 +88,7 @@ class DirectoryStore:
 
     async def refresh(self) -> None:
         """Takes in what others have changed, so that a client reads its own write from any replica."""
-        if self._tasks and not self.is_away:
+        if self._tasks:
             with suppress(Refusal):  # it is logged, and the last state serves
                 await self._in(self._following, self._follower.catch_up)
 
@@ -119,7 +118,7 @@ class DirectoryStore:
     async def last_uses(self, key_ids: Collection[str]) -> dict[str, float]:
         """When keys were last used, to within a minute. While the database is away, only this process's news."""
         saved = []
-        if key_ids and not self.is_away:
+        if key_ids:
             sql = f"SELECT key_id, time_ms FROM directory_key_uses WHERE key_id IN ({', '.join('?' * len(key_ids))})"
             with suppress(Refusal):
                 saved = await self.run(lambda db: db.rows(sql, list(key_ids)), read_only=True)
@@ -141,7 +140,9 @@ class DirectoryStore:
             await asyncio.wait([first_read], timeout=_FIRST_READ_SECONDS)
             self._tasks.append(first_read)
         else:
-            await self._loop.run_in_executor(self._following, self._follower.catch_up)
+            if (copy := config.data_dir / COPY_NAME).exists():
+                log.warning("%s shows that tenants and keys were kept in PostgreSQL; they are not in force now", copy)
+            await self.read()
         self._tasks += [asyncio.create_task(self._keep_following()), asyncio.create_task(self._keep_saving_uses())]
 
     async def _keep_following(self) -> None:
@@ -165,8 +166,7 @@ class DirectoryStore:
     async def _keep_saving_uses(self) -> None:
         while True:
             await asyncio.sleep(_USES_SAVED_EVERY_SECONDS)
-            if not self.is_away:
-                await self._save_uses()
+            await self._save_uses()
 
     async def _save_uses(self) -> None:
         if not self._uses or not (self.directory.config.has_owner or self.directory.entries.revision):
@@ -180,6 +180,8 @@ class DirectoryStore:
                     del self._uses[key_id]
 
     async def _in(self, thread: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        if self.is_away:  # each attempt on a frozen server would take seconds
+            raise _unavailable()
         if self._waiting >= _MOST_WAITING:
             raise Refusal(429, "rate_limit_exceeded", "Too many changes and queries are waiting.", retry_after_ms=1000)
         self._waiting += 1
@@ -187,8 +189,7 @@ class DirectoryStore:
             return await asyncio.get_running_loop().run_in_executor(thread, work)
         except LedgerError as error:
             log.warning("%s", error)
-            message = "The directory's database cannot be used just now."
-            raise Refusal(503, "directory_unavailable", message, retry_after_ms=5000) from error
+            raise _unavailable() from error
         finally:
             self._waiting -= 1
 
@@ -202,3 +203,9 @@ class DirectoryStore:
     def _swap(self, directory: Directory) -> None:
         self.directory = directory
         self._on_change(directory)
+
+
+def _unavailable() -> Refusal:
+    return Refusal(
+        503, "directory_unavailable", "The directory's database cannot be used just now.", retry_after_ms=5000
+    )

@@ -9,7 +9,7 @@ from aiohttp import web
 from proxy.metrics import CONTENT_TYPE
 from proxy.server.listener import Handler
 
-MOST_CONNECTIONS = 32
+MOST_CONNECTIONS = 128
 
 
 @dataclass(frozen=True)

@@ -53,4 +53,6 @@ class Handover:
 
 
 def _end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP)
+    """aiohttp reads bytes that are not UTF-8, and cannot write them."""
+    kept = ((name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP)
+    return CIMultiDict((name, value.encode("utf-8", "backslashreplace").decode()) for name, value in kept)

@@ -70,7 +70,7 @@ def spread(seconds: list[float]) -> str:
     return " / ".join(f"{ordered[int(part * (len(ordered) - 1))] * 1000:.1f}" for part in (0.5, 0.99, 1))
 
 
-async def chunk_gaps(url: str, seconds: float) -> list[float]:
+async def chunk_gaps(url: str, seconds: float, key: str = "sk-any") -> list[float]:
     gaps: list[float] = []
 
     async def stream(session: aiohttp.ClientSession) -> None:
@@ -84,7 +84,7 @@ async def chunk_gaps(url: str, seconds: float) -> list[float]:
                     gaps.extend([now - last] if last else [])
                     last = now
 
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"}) as session:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.gather(*(stream(session) for _ in range(STREAMS)))

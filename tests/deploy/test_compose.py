@@ -12,6 +12,7 @@ import yaml
 
 from tests.deploy.programs import DEPLOY, attempt, on_loopback, run, understood
 from tests.support import eventually, fetch, free_port, program, words
+from tests.support.management import Manager
 from tests.support.ports import is_listening
 from tests.support.process import ROOT, Process
 
@@ -91,6 +92,8 @@ def test_a_replica_is_stopped_behind_the_balancer_and_no_request_notices(
     redis = start_redis("--requirepass", env["REDIS_PASSWORD"])
     first, second = (start_proxy(on_loopback(SETTINGS, upstream.url, redis.url, postgres_url), env) for _ in range(2))
     balancer, key = parts.start(Balancer(parts.folder("nginx"), [first, second])), env["FIRST_KEY"]
+    added = Manager(first, env["OWNER_KEY"]).new_tenant("added")
+    eventually(lambda: second.get("/v1/models", added).status == 200)
     slow = {"stream": True, "behaviour": {"output_tokens": 20, "chunk_delay": 0.1}}
 
     with ThreadPoolExecutor(4) as clients:
@@ -121,7 +124,7 @@ def test_init_keeps_secrets_private_and_never_replaces_them(folder, services):
     assert attempt("sh", folder / "init.sh", "http://gpu:8000").returncode == 1
     assert (folder / ".env").read_text() == written
     assert (folder / ".env").stat().st_mode & 0o777 == 0o600
-    assert len(set(re.findall(r"[0-9a-f]{48}", written))) == 4
+    assert len(set(re.findall(r"[0-9a-f]{48}", written))) == 5
 
 
 @pytest.mark.parametrize(

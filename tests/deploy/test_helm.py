@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from tests.deploy.programs import DEPLOY, attempt, on_loopback, run, understood
+from tests.support.management import OWNER, Manager
 
 CHART = DEPLOY / "helm/tallygate"
 EXAMPLE = ("--values", DEPLOY / "helm/example-values.yaml")
@@ -37,7 +38,7 @@ def test_the_proxy_serves_on_the_default_config(upstream, redis_server, start_pr
 
 
 def test_the_proxy_serves_on_the_example_with_its_secrets(upstream, redis_server, postgres_url, start_proxy):
-    secrets = {"GPU_KEY": "gpu:#1", "KEY": "sk-acme", "POSTGRES_URL": postgres_url}
+    secrets = {"GPU_KEY": "gpu:#1", "KEY": "sk-acme", "OWNER_KEY": OWNER, "POSTGRES_URL": postgres_url}
     keys = '--set-json=config.tenants.acme.keys=["${KEY}"]'
     objects = rendered(*EXAMPLE, f"--set-json=secrets={json.dumps(secrets)}", keys)
     secret = objects["Secret", "prod-tallygate-env"]["data"]
@@ -49,12 +50,24 @@ def test_the_proxy_serves_on_the_example_with_its_secrets(upstream, redis_server
 
     assert (proxy.chat("sk-acme").status, proxy.chat("sk-other").status) == (200, 401)
     assert upstream.truth().requests[0].headers["authorization"] == "Bearer gpu:#1"
-    assert "sk-acme" not in json.dumps(objects["ConfigMap", "prod-tallygate"])
+    assert proxy.chat(Manager(proxy).new_tenant("added")).status == 200
+    assert not any(key in json.dumps(objects["ConfigMap", "prod-tallygate"]) for key in ("sk-acme", OWNER))
+
+
+def test_probes_follow_the_admin_ports_tls():
+    objects = rendered("--set=config.admin_tls.cert_file=/tls/tls.crt")
+    [container] = objects["StatefulSet", "prod-tallygate"]["spec"]["template"]["spec"]["containers"]
+
+    assert {container[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {
+        "HTTPS"
+    }
 
 
 def test_the_pod_fits_the_config():
     objects = rendered(*EXAMPLE, "--set=drainSeconds=3600")
-    config = understood(settings_in(objects), {"GPU_KEY": "k", "POSTGRES_URL": "postgresql://db/ledger"})
+    config = understood(
+        settings_in(objects), {"GPU_KEY": "k", "OWNER_KEY": "o", "POSTGRES_URL": "postgresql://db/ledger"}
+    )
     replicas = objects["StatefulSet", "prod-tallygate"]["spec"]
     pod = replicas["template"]["spec"]
     [container] = pod["containers"]

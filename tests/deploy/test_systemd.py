@@ -3,6 +3,7 @@ import re
 import yaml
 
 from tests.deploy.programs import DEPLOY, attempt, on_loopback, run, understood
+from tests.support.management import OWNER, Manager
 
 UNIT = DEPLOY / "systemd/tallygate.service"
 SETTINGS = yaml.safe_load((DEPLOY / "systemd/config.yaml").read_text())
@@ -28,6 +29,7 @@ def test_the_unit_fits_the_config():
 
 
 def test_the_proxy_starts_on_the_config_and_admits_nobody_until_a_tenant_is_added(upstream, start_proxy):
-    proxy = start_proxy(on_loopback(SETTINGS, upstream.url))
+    proxy = start_proxy(on_loopback(SETTINGS, upstream.url), {"OWNER_KEY": OWNER})
 
     assert proxy.chat("sk-anyone").status == 401
+    assert proxy.chat(Manager(proxy).new_tenant("acme")).status == 200

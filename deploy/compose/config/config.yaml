@@ -18,6 +18,10 @@ models:
   "*":
     price: {input: 0.20, cached_input: 0.02, output: 0.60}  # per million tokens
 
+# The owner key, for the management API. Until it is set, a hash that no key has stands in for it.
+admin_keys:
+  - {key: "${OWNER_KEY:-sha256:0000000000000000000000000000000000000000000000000000000000000000}", role: owner}
+
 tenants:
   first:
     keys: ["${FIRST_KEY}"]

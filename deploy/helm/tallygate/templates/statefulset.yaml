@@ -56,15 +56,15 @@ spec:
             - {name: api, containerPort: 8080}
             - {name: admin, containerPort: 9464}
           startupProbe:  # passes once the admin port is open; readiness waits for the tokenizers
-            httpGet: {path: /healthz, port: admin}
+            httpGet: {path: /healthz, port: admin{{ if .Values.config.admin_tls }}, scheme: HTTPS{{ end }} }
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /readyz, port: admin}
+            httpGet: {path: /readyz, port: admin{{ if .Values.config.admin_tls }}, scheme: HTTPS{{ end }} }
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: {path: /healthz, port: admin}
+            httpGet: {path: /healthz, port: admin{{ if .Values.config.admin_tls }}, scheme: HTTPS{{ end }} }
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

@@ -1,0 +1,168 @@
+"""The store in this process, on both databases, and what a tenant's own key may do through the operations."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+
+from proxy import config
+from proxy.admin import audit, keys, tenants
+from proxy.admin.keys import KeyQuery, NewKey, Rotation
+from proxy.admin.session import Session
+from proxy.directory import Change, DirectoryStore, changes
+from proxy.directory.entries import Drain
+from proxy.ledger import LedgerError
+from proxy.refusal import Refusal
+from tests.support import eventually_async
+
+UPSTREAMS = [{"name": "gpu", "url": "http://127.0.0.1:1"}]
+
+
+@pytest.fixture
+async def start(tmp_path):
+    """An owner's session on a store of its own."""
+    async with AsyncExitStack() as stack:
+
+        async def start(**settings):
+            written = {key: value for key, value in ({"tenants": {}} | settings).items() if value is not None}
+            store = DirectoryStore(config.parse({"upstreams": UPSTREAMS, **written}, tmp_path))
+            stack.push_async_callback(store.close)
+            await store.start()
+            return Session.of_command(store, "olga")
+
+        yield start
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request):
+    return {"ledger": {"postgres": request.getfixturevalue("postgres_url")}} if request.param == "postgres" else {}
+
+
+def caller_of(session, key):
+    return session.directory.identify({"authorization": key}, None)
+
+
+async def status_of(operation):
+    with pytest.raises(Refusal) as refused:
+        await operation
+    return refused.value.status
+
+
+async def test_a_follower_reads_only_what_is_new_and_keeps_other_tenants_callers(start, database, monkeypatch):
+    writer, follower = await start(**database), await start(**database)
+    for name in "ab":
+        await tenants.put_tenant(writer, name, {})
+    a, b = [(await keys.create_key(writer, name, NewKey())).key for name in "ab"]
+    await follower.store.refresh()
+    untouched, rows, edits = caller_of(follower, a), [], changes.Batch.edits
+    assert caller_of(follower, b).limits is None
+    monkeypatch.setattr(changes.Batch, "edits", lambda batch: rows.extend(batch.rows) or edits(batch))
+
+    await tenants.patch_tenant(writer, "b", {"limits": {"tokens_per_day": 5}})
+
+    await eventually_async(lambda: caller_of(follower, b).limits)
+    assert [row[:2] for row in rows] == [("tenant", "b")] * 2  # once by each
+    assert caller_of(follower, a) is untouched
+
+
+async def test_a_change_whose_audit_entry_fails_is_not_made(start, database):
+    session = await start(**database)
+    await session.store.run(lambda db: db.rows("ALTER TABLE directory_audit RENAME TO elsewhere"))
+    assert (
+        await status_of(session.commit(lambda _: Change("x", "", "gpu", put=[Drain(name="gpu", created_ms=0)]))) == 503
+    )
+
+    await session.store.run(lambda db: db.rows("ALTER TABLE elsewhere RENAME TO directory_audit"))
+    await session.store.refresh()
+    assert (session.directory.entries.revision, session.directory.draining()) == (0, frozenset())
+
+
+async def test_a_newer_format_is_refused_and_left_alone(start, tmp_path):
+    await (await start()).store.run(lambda db: db.rows("PRAGMA user_version = 99"))
+    with pytest.raises(LedgerError, match="newer tallygate"):
+        await start()
+
+
+async def test_a_replica_that_began_alone_brings_its_directory_to_postgres(start, postgres_url, tmp_path):
+    alone = await start()
+    await tenants.put_tenant(alone, "acme", {})
+    key = (await keys.create_key(alone, "acme", NewKey())).key
+
+    await start(ledger={"postgres": postgres_url})
+    other = await start(ledger={"postgres": postgres_url}, data_dir="other")
+
+    assert caller_of(other, key).tenant == "acme"
+    assert len((await audit.list_audit(other, audit.AuditQuery())).data) == 2
+
+
+async def test_a_database_that_is_restored_from_a_backup_is_followed(start, postgres, postgres_url):
+    session = await start(ledger={"postgres": postgres_url})
+    await tenants.put_tenant(session, "old", {})
+    tables = [f"tallygate.directory_{name}" for name in ("state", "entries", "audit")]
+    postgres.query(";".join(f"CREATE TABLE {each}_kept AS TABLE {each}" for each in tables), postgres_url)
+    await tenants.put_tenant(session, "lost", {})
+
+    postgres.query(
+        ";".join(f"DELETE FROM {each}; INSERT INTO {each} TABLE {each}_kept" for each in tables), postgres_url
+    )
+
+    await eventually_async(lambda: "lost" not in session.directory)
+    assert "old" in session.directory
+
+
+async def test_until_it_is_used_nothing_is_stored(start, tmp_path):
+    session = await start(tenants={"acme": {"keys": ["sk-a"]}}, admin_keys=["sk-reader"])
+    caller_of(session, "sk-a")
+    await session.store.close()
+
+    assert not (tmp_path / "data").exists()
+
+
+async def test_where_everyone_is_admitted_no_tenant_is_made(start):
+    with pytest.raises(Refusal, match="admits everyone"):
+        await tenants.put_tenant(await start(tenants=None), "acme", {})
+
+
+async def test_a_reload_cannot_drop_a_plan_that_a_stored_tenant_is_on(start):
+    session = await start(plans={"gold": {}})
+    await tenants.put_tenant(session, "acme", {"plan": "gold"})
+
+    with pytest.raises(config.ConfigError, match="'acme'"):
+        await session.store.prepare(session.config.model_copy(update={"plans": {}}))
+
+
+async def test_a_key_that_manages_keys_gives_no_more_than_it_has(start):
+    owner = await start(tenants={"acme": {"keys": ["sk-plain"]}, "rival": {"keys": ["sk-rival"]}})
+    terms = {"manages_keys": True, "expires": "2099-01-01", "limits": {"tokens_per_day": 100, "cost_per_day": 5}}
+    maker = await keys.create_key(owner, "acme", NewKey(**terms))
+    manager, plain = (Session.of(owner.store, caller_of(owner, key)) for key in (maker.key, "sk-plain"))
+    greedy = NewKey(expires="2150-01-01", limits={"tokens_per_day": "unlimited", "cost_per_day": 1})
+
+    made = await keys.create_key(manager, "acme", greedy)
+    heir = await keys.rotate_key(manager, "acme", plain.caller.key_id, Rotation(overlap="1h"))
+
+    assert (made.limits, made.expires_at) == ({"tokens_per_day": 100, "cost_per_day": "1"}, maker.expires_at)
+    assert (heir.limits, heir.expires_at) == (maker.limits, maker.expires_at)
+    assert (await keys.revoke_key(manager, "acme", made.id)).status == "revoked"
+    forbidden = [
+        keys.create_key(plain, "acme", NewKey()),
+        keys.revoke_key(plain, "acme", heir.id),
+        keys.create_key(manager, "rival", NewKey()),
+        keys.list_keys(manager, "rival", KeyQuery()),
+        keys.create_key(manager, "acme", NewKey(sha256="0" * 64)),
+        keys.patch_key(manager, "acme", maker.id, {"limits": None}),
+        tenants.patch_tenant(manager, "acme", {}),
+        audit.list_audit(manager, audit.AuditQuery()),
+    ]
+    assert [await status_of(each) for each in forbidden] == [403] * len(forbidden)
+    assert await status_of(keys.revoke_key(manager, "acme", caller_of(owner, "sk-rival").key_id)) == 404
+    await keys.revoke_key(owner, "acme", maker.id)
+    assert await status_of(keys.create_key(manager, "acme", NewKey())) == 403
+    assert await status_of(keys.revoke_key(manager, "acme", heir.id)) == 403
+
+
+def test_several_replicas_without_postgres_are_warned_of(tmp_path):
+    settings = {"upstreams": UPSTREAMS, "tenants": {}, "admin_keys": [{"key": "k", "role": "owner"}]}
+    redis, postgres = {"redis": "redis://127.0.0.1:1"}, {"ledger": {"postgres": "postgresql://127.0.0.1:1/db"}}
+    warned = [config.warnings(config.parse(settings | each, tmp_path)) for each in ({}, redis, redis | postgres)]
+
+    assert [["still works on the others" in line for line in lines] for lines in warned] == [[], [True], []]
