@@ -53,7 +53,9 @@ tenants:
       requests_per_minute: 20
       tokens_per_month: 1M
 
-# admin_keys: ["${ADMIN_KEY}"] # may read every tenant's usage
+# admin_keys:
+#   - ${ADMIN_KEY} # may read every tenant's usage and settings
+#   - { key: "${OWNER_KEY}", role: owner } # may also add tenants and keys; see docs/management.md
 
 # tls:
 #   cert_file: tls/cert.pem
