@@ -16,7 +16,8 @@ from proxy.limits.claims import Ask, Estimated
 from proxy.limits.hold import Hold
 from proxy.limits.limiter import Limiter
 from proxy.limits.model import Kind, Measure, Meter
-from proxy.limits.redis_link import RedisAway, RedisLink
+from proxy.limits.redis_channel import RedisAway
+from proxy.limits.redis_link import RedisLink
 from proxy.limits.restore import SpendingSource
 from proxy.limits.standing import Gauge
 

@@ -13,7 +13,8 @@ from proxy.limits.backend import steady_clock_ms
 from proxy.limits.model import Charge, Claim, Decision, Step, Subtotal, escaped
 from proxy.limits.outage_shares import OutageShares
 from proxy.limits.periods import Period
-from proxy.limits.redis_link import RedisAway, RedisLink
+from proxy.limits.redis_channel import RedisAway
+from proxy.limits.redis_link import RedisLink
 from proxy.limits.redis_store import RedisStore
 from proxy.limits.refusals import unavailable
 from proxy.limits.states import MAX_USERS, OwnerState, Reservation
@@ -36,22 +37,22 @@ class RedisBackend:
         self._store = RedisStore(link, clock)
 
     async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
-        link = self.link
+        channel = self.link.channel(reservation.state.tenant)
         if claim.step is Step.ADMIT:
             self.renewed.setdefault(reservation, steady_clock_ms())
-        if link.up:
-            unanswered, reservation.unanswered, before = reservation.unanswered, True, link.waited
+        if channel.up:
+            unanswered, reservation.unanswered, before = reservation.unanswered, True, channel.waited
             try:
-                reply = await link.send(
+                reply = await channel.send(
                     self._store.claim(reservation.terms, reservation.request, claim), reservation.waited
                 )
             except RedisAway:
-                pass  # the link has logged it
+                pass  # the channel has logged it
             else:
                 reservation.unanswered = unanswered
-                reservation.waited += max(0, link.waited - before)
+                reservation.waited += max(0, channel.waited - before)
                 return self._heard(reservation, self._store.decision(reservation.terms, reply))
-        if link.settings.on_outage == "refuse" and claim.step is not Step.EXTEND:
+        if self.link.settings.on_outage == "refuse" and claim.step is not Step.EXTEND:
             raise unavailable("Redis is away")
         return self.shares.claim(reservation, claim)
 
@@ -59,7 +60,7 @@ class RedisBackend:
         if self.renewed.pop(reservation, None) is None:
             return
         self.renewed[reservation] = steady_clock_ms()
-        if not self.link.up:
+        if not self.link.channel(reservation.state.tenant).up:
             self.shares.renew(reservation)
         elif reservation.renewal:
             self.link.post(self._store.claim(reservation.terms, reservation.request, reservation.renewal))
@@ -74,7 +75,7 @@ class RedisBackend:
             self.billed.setdefault(reservation.state.tenant, steady_clock_ms())
 
     def restore(self, tenant: str, period: Period, subtotals: list[Subtotal], user: str) -> None:
-        if self.link.up:
+        if self.link.channel(tenant).up:
             reply = self.link.send(self._store.restore(tenant, period, subtotals, user))
             reply.add_done_callback(partial(self._restored, tenant, user))
         else:

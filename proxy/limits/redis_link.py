@@ -1,68 +1,60 @@
-"""The one way to Redis: commands go in order, a batch at a time, under a deadline and a circuit breaker.
-
-- The commands of one loop turn, and all that come while a batch is out, share the next round trip.
-- A command may be sent twice, so it must be idempotent.
-- While the link is down a call fails at once. Only `connect` tries Redis again, so no request is the probe.
-"""
+"""The one way to Redis. Each master has a channel of its own, so one that is away is an outage for its keys alone."""
 
 import asyncio
 import hashlib
 import logging
-import time
-from collections import deque
+from bisect import bisect
 from importlib.resources import files
-from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from proxy import config
+from proxy.limits.model import escaped
+from proxy.limits.redis_channel import Channel, Command
 
 if TYPE_CHECKING:
-    from proxy.limits.topology import Topology
+    from proxy.limits.topology import Address
 
 log = logging.getLogger(__name__)
 
-Command = tuple[bytes | str | int, ...]
-
 KEY_FORMAT = "v1"
 REPLAY_SECONDS = 60  # by then a rate has refilled and a lease has expired; quotas are restored from the ledger
-_MAX_REPLAYED = 10_000
-_MAX_BATCH = 200
-_MAX_QUEUED = 100_000
-_CONNECT_SECONDS = 2
-_TICKS = 12  # in a timeout; the last two are left for the answer that follows
-
-
-class RedisAway(Exception):
-    """Redis did not answer in time, or could not. The command may have run all the same."""
-
-
-class _Call(NamedTuple):
-    command: Command
-    reply: asyncio.Future[Any] | None
-    deadline: float  # in `RedisLink.waited`
-    replay: bool
 
 
 class RedisLink:
     def __init__(self, settings: config.Redis) -> None:
-        from proxy.limits.topology import topology_of  # redis-py is slow to import
+        from redis.crc import key_slot  # redis-py is slow to import
+
+        from proxy.limits import redis_cluster, topology
 
         self.settings = settings
         self.prefix = f"{settings.prefix}:{KEY_FORMAT}"
-        self.up = False
-        self.connections = 0  # Redis may have lost writes whenever this rises
-        self.waited = 0.0  # seconds spent with a batch out and nothing else to do: a busy loop is not a slow Redis
-        self._topology: Topology = topology_of(settings)
-        self._tick = settings.timeout / _TICKS
-        self._patience = settings.timeout - 2 * self._tick
         self._scripts: dict[bytes | str | int, str] = {}
-        self._queued: deque[_Call] = deque()
-        self._out: list[_Call] = []
-        self._silence = 0.0  # of the batch that is out
-        self._unsent: deque[tuple[float, Command]] = deque(maxlen=_MAX_REPLAYED)
-        self._pump: asyncio.Task[None] | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._complaint = ""
+        self._cluster = redis_cluster.ClusterMap(settings) if settings.cluster else None
+        self._key_slot = key_slot
+        # Until a Cluster's map has been read, this channel stays down and keeps what is posted.
+        first = Channel(settings, topology.topology_of(settings), self._scripts)
+        self._channels: dict[Address | None, Channel] = {None: first}
+        self._first_slots, self._by_range = [0], [first]
+        self._retired_connections = 0
+        self._remapping = asyncio.Lock()
+
+    @property
+    def up(self) -> bool:
+        return all(channel.up for channel in self._channels.values())
+
+    @property
+    def away(self) -> bool:
+        """No master answers."""
+        return not any(channel.up for channel in self._channels.values())
+
+    @property
+    def connections(self) -> int:
+        """Redis may have lost writes whenever this rises."""
+        return self._retired_connections + sum(channel.connections for channel in self._channels.values())
+
+    @property
+    def waited(self) -> float:
+        return sum(channel.waited for channel in self._channels.values())
 
     def script(self, *names: str) -> bytes:
         """The digest, for EVALSHA, of these files of lua/ joined."""
@@ -71,150 +63,81 @@ class RedisLink:
         self._scripts[digest] = source
         return digest
 
+    def key(self, tenant: str, name: str) -> bytes:
+        """The braces keep a tenant's keys on one node of a Cluster."""
+        return f"{self.prefix}:{{{escaped(tenant)}}}:{name}".encode()
+
+    def channel(self, tenant: str) -> Channel:
+        return self._by_range[0] if self._cluster is None else self._holder(self.key(tenant, ""))
+
     async def call(self, *command: bytes | str | int) -> Any:
         """Raises RedisAway."""
         return await self.send(command)
 
     def send(self, command: Command, waited: float = 0) -> asyncio.Future[Any]:
         """Queue a command now. `waited` is how long its request has waited for Redis already."""
-        if not self.up:
-            raise RedisAway
-        reply = asyncio.get_running_loop().create_future()
-        self._enqueue(_Call(command, reply, self.waited + max(self._patience - waited, 2 * self._tick), False))
-        return reply
+        return self._route(command).send(command, waited)
 
     def post(self, command: Command, *, replay: bool = False) -> None:
         """Send a command whose reply nobody needs. With `replay`, it is sent again if Redis is back soon."""
-        if self.up:
-            self._enqueue(_Call(command, None, float("inf"), replay))
-        elif replay:
-            self._unsent.append((time.monotonic(), command))
+        self._route(command).post(command, replay=replay)
 
     async def connect(self) -> None:
-        """Bring the link up if Redis answers, once it has been sent what it missed."""
-        if self._pump:
-            await asyncio.wait([self._pump])
-        try:
-            async with asyncio.timeout(max(_CONNECT_SECONDS, self.settings.timeout)):
-                await self._topology.connect()
-                await self._replay()
-        except self._topology.failures as error:
-            self._complain(error)
-            return
-        if self._complaint:
-            log.info("Redis is back: limits are shared again")
-        self.up, self._complaint = True, ""
-        self.connections += 1
+        """Try each master that is away."""
+        if self._cluster and None in self._channels:
+            await self._remap()
+        else:
+            await asyncio.gather(*(each.connect(REPLAY_SECONDS) for each in self._channels.values() if not each.up))
 
     async def follow_master(self) -> None:
         """An old master goes on taking writes for a while after a failover, and they are lost."""
-        if await self._topology.moved():
-            self.fail("the master has changed")
+        if self._cluster:
+            await self._remap()
+        elif self.up:
+            await self._by_range[0].follow_master()
 
     def fail(self, cause: BaseException | str) -> None:
-        """Open the breaker."""
-        self.up = False
-        self._complain(cause)
-        calls = [*self._out, *self._queued]
-        self._out = []
-        self._queued.clear()
-        for call in calls:
-            if call.reply and not call.reply.done():
-                call.reply.set_exception(RedisAway())
-            self.post(call.command, replay=call.replay)
-        if self._pump and self._pump is not asyncio.current_task():
-            self._pump.cancel()
+        """Open every breaker."""
+        for channel in self._channels.values():
+            channel.fail(cause)
 
     async def close(self) -> None:
-        while self._pump:
-            await asyncio.wait([self._pump])
-        self.up = False
-        if self._watchdog:
-            self._watchdog.cancel()
-        await self._topology.close()
+        await asyncio.gather(*(channel.close() for channel in self._channels.values()))
+        if self._cluster:
+            await self._cluster.close()
 
-    def _enqueue(self, call: _Call) -> None:
-        self._queued.append(call)
-        if len(self._queued) > _MAX_QUEUED:
-            self.fail("it cannot keep up")
-        elif self._pump is None:
-            self._start_pump()
+    def _route(self, command: Command) -> Channel:
+        if self._cluster is None:
+            return self._by_range[0]
+        key = command[3] if command[0] in ("EVAL", "EVALSHA") else command[1]
+        return self._holder(key if isinstance(key, bytes) else str(key).encode())
 
-    def _start_pump(self) -> None:
-        self._pump = asyncio.create_task(self._drain())
-        self._pump.add_done_callback(self._pump_ended)
-        if self._watchdog is None:
-            self._watch()
+    def _holder(self, key: bytes) -> Channel:
+        return self._by_range[bisect(self._first_slots, self._key_slot(key)) - 1]
 
-    def _pump_ended(self, pump: asyncio.Task[None]) -> None:
-        self._pump = None
-        if not pump.cancelled() and (error := pump.exception()):
-            self.fail(error)
-        elif self._queued:
-            self._start_pump()
+    async def _remap(self) -> None:
+        from proxy.limits.topology import ClusterMaster, Topology
 
-    async def _drain(self) -> None:
-        while self._queued:
-            self._out = [self._queued.popleft() for _ in range(min(len(self._queued), _MAX_BATCH))]
-            self._silence, waited = 0, self.waited
-            commands = [call.command for call in self._out]
+        assert self._cluster
+        async with self._remapping:
             try:
-                replies = await self._exchange(commands)
-            except self._topology.broken as error:
-                log.info("The connection to Redis broke (%s): trying a new one", error)
-                await self._topology.connect()
-                self.connections += 1
-                replies = await self._exchange(commands)
-            if len(commands) == _MAX_BATCH:
-                self.waited = waited  # those behind it waited for our own burst
-            answered, self._out = self._out, []
-            for call, reply in zip(answered, replies, strict=True):
-                if call.reply and not call.reply.done():
-                    call.reply.set_result(reply)
-
-    async def _exchange(self, commands: list[Command]) -> list[Any]:
-        replies = await self._topology.exchange(commands)
-        if unknown := [index for index, reply in enumerate(replies) if isinstance(reply, self._topology.no_script)]:
-            in_full = [("EVAL", self._scripts[commands[index][1]], *commands[index][2:]) for index in unknown]
-            for index, reply in zip(unknown, await self._topology.exchange(in_full), strict=True):
-                replies[index] = reply
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        return replies
-
-    async def _replay(self) -> None:
-        while self._unsent:
-            batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _MAX_BATCH))]
-            try:
-                await self._exchange([command for at, command in batch if time.monotonic() - at < REPLAY_SECONDS])
-            except BaseException:
-                self._unsent.extendleft(reversed(batch))
-                raise
-
-    def _watch(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._watchdog = loop.call_later(self._tick, self._check, time.monotonic(), time.thread_time())
-
-    def _check(self, then: float, cpu_then: float) -> None:
-        self._watchdog = None
-        if self._pump is None:
-            return
-        elapsed = time.monotonic() - then
-        if elapsed > 2 * self._tick:  # the loop was held up, and may not have seen the reply yet
-            elapsed = self._tick / 2
-        self._silence += elapsed
-        self.waited += max(0, elapsed - (time.thread_time() - cpu_then))
-        overdue = any(call.deadline <= self.waited for call in chain(self._out, islice(self._queued, _MAX_BATCH)))
-        if self._silence >= self._patience or overdue:
-            self.fail(f"no answer within {self.settings.timeout * 1000:.0f} ms")
-        else:
-            self._watch()
-
-    def _complain(self, cause: BaseException | str) -> None:
-        complaint = str(cause) or f"no answer ({type(cause).__name__})"
-        if complaint != self._complaint:
-            self._complaint = complaint
-            refusing = self.settings.on_outage == "refuse"
-            effect = "requests with limits are refused" if refusing else "this process keeps its share of each limit"
-            log.warning("Redis is away, so %s: %s", effect, complaint)
+                masters = await self._cluster.read()
+            except Topology.failures as error:
+                log.debug("No node gives the Cluster's map (%s): keeping the one we have", error)
+                if None in self._channels:
+                    self.fail(error)
+                return
+            new = {
+                address: Channel(self.settings, ClusterMaster(self.settings, address), self._scripts)
+                for address in set(masters.values()) - set(self._channels)
+            }
+            await asyncio.gather(*(channel.connect(REPLAY_SECONDS) for channel in new.values()))
+            known = {**self._channels, **new}
+            self._channels = {address: known[address] for address in masters.values()}
+            self._first_slots, self._by_range = list(masters), [known[address] for address in masters.values()]
+            retired = [channel for address, channel in known.items() if address not in self._channels]
+            self._retired_connections += sum(channel.connections for channel in retired)
+            for channel in retired:
+                await channel.close()
+                for command in channel.missed(REPLAY_SECONDS):
+                    self.post(command, replay=True)

@@ -6,7 +6,8 @@ from msgspec.json import encode
 
 from proxy.limits.model import CREDIT, Charge, Claim, Decision, Reading, Subtotal, Verdict, escaped
 from proxy.limits.periods import Period
-from proxy.limits.redis_link import Command, RedisLink
+from proxy.limits.redis_channel import Command
+from proxy.limits.redis_link import RedisLink
 from proxy.limits.terms import Terms
 
 MAX_USER_KEYS = 150_000  # of one tenant, at three a user. The ledger restores the quotas of those that are deleted
@@ -17,7 +18,7 @@ _LONGEST_DAY_MS = 26 * 3_600_000
 class RedisStore:
     def __init__(self, link: RedisLink, clock: Callable[[], int] | None) -> None:
         """Without a clock, time comes from Redis."""
-        self._prefix = link.prefix
+        self._key = link.key
         self._lease_ms = round(link.settings.lease * 1000)
         self._clock: Callable[[], int | None] = clock or (lambda: None)
         self._script = link.script(
@@ -78,10 +79,6 @@ class RedisStore:
         ]
         terms.encoded = (*(self._key(terms.tenant, name) for name in names), encode(meters))
         return terms.encoded
-
-    def _key(self, tenant: str, name: str) -> bytes:
-        """The braces keep a tenant's keys on one node of a Cluster."""
-        return f"{self._prefix}:{{{escaped(tenant)}}}:{name}".encode()
 
 
 def _worded(subtotals: Iterable[Subtotal]) -> list[tuple[str, ...]]:

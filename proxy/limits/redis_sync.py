@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from proxy.limits.backend import steady_clock_ms
 from proxy.limits.periods import Period
 from proxy.limits.redis_backend import RedisBackend
-from proxy.limits.redis_link import RedisAway
+from proxy.limits.redis_channel import RedisAway
 from proxy.limits.restore import Restorer
 from proxy.limits.states import Reservation, States
 from proxy.usage import UNLIMITED
@@ -51,8 +51,16 @@ class RedisSync:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
+        await self._reconnect()
         await self._beat()
-        duties = (self._beat, self._follow_master, self._renew, self._reconcile, self._reconcile_users)
+        duties = (
+            self._reconnect,
+            self._beat,
+            self._link.follow_master,
+            self._renew,
+            self._reconcile,
+            self._reconcile_users,
+        )
         self._tasks = [asyncio.create_task(self._repeat(duty)) for duty in duties]
 
     async def close(self) -> None:
@@ -71,13 +79,16 @@ class RedisSync:
             except Exception:
                 log.exception("Keeping limits in step with Redis failed, and will be tried again")
 
-    async def _beat(self) -> None:
-        link, backend = self._link, self._backend
+    async def _reconnect(self) -> None:
+        link = self._link
         if not link.up:
             await link.connect()
-        reconnected, self._connections = link.connections != self._connections, link.connections
-        if reconnected:
+        if link.connections != self._connections:
+            self._connections = link.connections
             self._repair()
+
+    async def _beat(self) -> None:
+        link, backend = self._link, self._backend
         keys = (self._roll, backend.announcements, backend.user_announcements)
         try:
             unlisted, processes, *streams = await link.call(
@@ -85,7 +96,7 @@ class RedisSync:
             )
         except RedisAway:
             return  # the link has logged it
-        if unlisted and not reconnected:  # Redis was emptied
+        if unlisted:  # Redis was emptied, or this process was away for long
             self._repair()
         backend.shares.processes = max(processes, self._workers)
         for index, entries in enumerate(streams):
@@ -93,10 +104,6 @@ class RedisSync:
                 self._cursors[index] = entry
                 if announcer.decode() != backend.process:
                     backend.remind(*(unquote(part, errors="surrogatepass") for part in name.decode().split(":")))
-
-    async def _follow_master(self) -> None:
-        if self._link.up:
-            await self._link.follow_master()
 
     def _repair(self) -> None:
         """Redis may have missed or lost writes: say everything again."""
@@ -130,8 +137,9 @@ class RedisSync:
             backend.remind(tenant)
         for tenant in _older(self._told, before):
             del self._told[tenant]
-        while backend.due and self._link.up:
-            tenant = next(iter(backend.due))
+        for tenant in () if self._link.away else list(backend.due):
+            if not self._link.channel(tenant).up:
+                continue
             del backend.due[tenant]
             backend.billed.pop(tenant, None)
             self._told.pop(tenant, None)
@@ -143,7 +151,7 @@ class RedisSync:
         """Apart from the tenants, who must not wait behind them."""
         due = self._backend.users_due
         for tenant, user in list(due):
-            if self._link.up:
+            if self._link.channel(tenant).up:
                 del due[tenant, user]
                 await self._restorer.restore(tenant, self._today(), user)
                 await asyncio.sleep(_RESTORE_PAUSE)

@@ -1,18 +1,17 @@
-"""A batch of commands to a single node, to the master that Sentinels name, or to a Cluster. The only user of redis-py.
+"""A batch of commands to a single node, to the master that Sentinels name, or to one master of a Cluster.
 
-redis-py's own timeouts and retries are off: the link has the deadline, and knows what is safe to send again.
+redis-py's own timeouts and retries are off: the channel has the deadline, and knows what is safe to send again.
 """
 
+import asyncio
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import hiredis
 from redis import exceptions
-from redis.asyncio import Connection, RedisCluster, Sentinel
-from redis.asyncio.cluster import ClusterNode
+from redis.asyncio import Connection, Sentinel
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -21,36 +20,12 @@ from proxy import config
 
 log = logging.getLogger(__name__)
 
-_DISCOVERY_SECONDS = 0.5
+DISCOVERY_SECONDS = 0.5
+_MIGRATION_PAUSE = 0.01
 
+Address = tuple[str, int]
 _Commands = Sequence[tuple[bytes | str | int, ...]]
 _pack: Callable[[Any], bytes] = hiredis.pack_command  # redis-py's asyncio client packs in Python
-
-
-class Topology(ABC):
-    failures = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
-    broken = exceptions.ConnectionError
-    no_script = exceptions.NoScriptError
-
-    @abstractmethod
-    async def connect(self) -> None:
-        """Start afresh."""
-
-    @abstractmethod
-    async def exchange(self, commands: _Commands) -> list[Any]:
-        """The replies in order. An error reply is an exception in the list."""
-
-    @abstractmethod
-    async def close(self) -> None: ...
-
-    async def moved(self) -> bool:
-        return False
-
-
-def topology_of(settings: config.Redis) -> Topology:
-    if settings.cluster:
-        return _Cluster(settings)
-    return _Monitored(settings) if settings.sentinels else _Node(settings)
 
 
 def _options(settings: config.Redis) -> dict[str, Any]:
@@ -72,18 +47,29 @@ def _uses_tls(settings: config.Redis) -> bool:
     return settings.url.startswith("rediss:")
 
 
-class _Node(Topology):
-    def __init__(self, settings: config.Redis) -> None:
+class Topology:
+    """A single node."""
+
+    failures = (exceptions.RedisError, OSError)
+    broken = exceptions.ConnectionError
+    no_script = exceptions.NoScriptError
+    title = "Redis"
+
+    def __init__(self, settings: config.Redis, address: Address | None = None) -> None:
         options = _options(settings)
         self._connection: Connection = options.pop("connection_class", Connection)(**options)
+        if address:
+            self._connection.host, self._connection.port = address
 
     async def connect(self) -> None:
+        """Start afresh."""
         await self._connection.disconnect(nowait=True)
         await self._connection.connect()  # type: ignore[no-untyped-call]
         await self._connection.send_command("PING")
         await self._connection.read_response()
 
     async def exchange(self, commands: _Commands) -> list[Any]:
+        """The replies in order. An error reply is an exception in the list."""
         connection, replies = self._connection, []
         await connection.send_packed_command(b"".join(map(_pack, commands)), check_health=False)
         for _ in commands:
@@ -93,19 +79,22 @@ class _Node(Topology):
                 replies.append(error)
         return replies
 
+    async def moved(self) -> bool:
+        return False
+
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)
 
 
-class _Monitored(_Node):
+class _Monitored(Topology):
     def __init__(self, settings: config.Redis) -> None:
         super().__init__(settings)
         self._name = urlsplit(settings.url).netloc.rpartition("@")[2].partition(":")[0]  # `hostname` folds its case
         options = {
             "password": settings.sentinel_password,
             "protocol": 2,
-            "socket_timeout": _DISCOVERY_SECONDS,
-            "socket_connect_timeout": _DISCOVERY_SECONDS,
+            "socket_timeout": DISCOVERY_SECONDS,
+            "socket_connect_timeout": DISCOVERY_SECONDS,
             "retry": Retry(NoBackoff(), 0),
             "ssl": _uses_tls(settings),
             "ssl_ca_certs": _options(settings).get("ssl_ca_certs"),
@@ -130,35 +119,45 @@ class _Monitored(_Node):
             await sentinel.aclose()
 
 
-class _Cluster(Topology):
-    def __init__(self, settings: config.Redis) -> None:
-        options = _options(settings)
-        options.pop("connection_class", None)
-        # Retries are how redis-py follows a slot that has moved. The timeouts let it pass over a frozen node.
-        options.update(retry=Retry(NoBackoff(), 2), socket_connect_timeout=_DISCOVERY_SECONDS)
-        options.update(socket_timeout=max(_DISCOVERY_SECONDS, 2 * settings.timeout))
-        self._configured = (options.pop("host"), options.pop("port", 6379))
-        self._learned: list[tuple[str, int]] = []
-        self._options: dict[str, Any] = options | {"ssl": _uses_tls(settings)}
-        self._cluster = self._client()
+class ClusterMaster(Topology):
+    """It follows a slot that has moved, until the link reads the Cluster's map again."""
 
-    def _client(self) -> RedisCluster:
-        """The configured node may be gone for good, or every address but its name may have changed."""
-        addresses = dict.fromkeys([self._configured, *self._learned])
-        return RedisCluster(startup_nodes=[ClusterNode(*address) for address in addresses], **self._options)
-
-    async def connect(self) -> None:
-        await self._cluster.aclose()
-        self._cluster = self._client()
-        await self._cluster.initialize()
-        self._learned = [(node.host, int(node.port)) for node in self._cluster.get_nodes()]
-        await self._cluster.ping(target_nodes=RedisCluster.PRIMARIES)
+    def __init__(self, settings: config.Redis, address: Address) -> None:
+        super().__init__(settings, address)
+        self.title = f"The Redis master at {address[0]}:{address[1]}"
+        self._settings = settings
+        self._host = address[0]
+        self._others: dict[Address, Topology] = {}
 
     async def exchange(self, commands: _Commands) -> list[Any]:
-        pipeline = self._cluster.pipeline()
-        for command in commands:
-            pipeline.execute_command(*command)
-        return await pipeline.execute(raise_on_error=False)
+        replies = await super().exchange(commands)
+        if not any(isinstance(reply, exceptions.AskError | exceptions.TryAgainError) for reply in replies):
+            return replies
+        moved: dict[Address, list[int]] = {}
+        for index, reply in enumerate(replies):
+            # While a slot migrates, neither node runs a script that names a key which does not exist yet.
+            while isinstance(reply, exceptions.TryAgainError) or type(reply) is exceptions.AskError:
+                await asyncio.sleep(_MIGRATION_PAUSE)
+                [reply] = replies[index : index + 1] = await super().exchange([commands[index]])
+            if isinstance(reply, exceptions.MovedError):
+                moved.setdefault((reply.host or self._host, reply.port), []).append(index)
+        for address, indexes in moved.items():
+            if address not in self._others:
+                self._others[address] = Topology(self._settings, address)
+            answers = await self._others[address].exchange([commands[index] for index in indexes])
+            for index, answer in zip(indexes, answers, strict=True):
+                replies[index] = answer
+        return replies
+
+    async def connect(self) -> None:
+        await self.close()
+        await super().connect()
 
     async def close(self) -> None:
-        await self._cluster.aclose()
+        await super().close()
+        while self._others:
+            await self._others.popitem()[1].close()
+
+
+def topology_of(settings: config.Redis) -> Topology:
+    return _Monitored(settings) if settings.sentinels else Topology(settings)

@@ -57,12 +57,12 @@ class Worker:
         self._app.metrics.config_rejected = rejected
 
     def unready(self) -> str | None:
-        redis = self._app.config.redis
+        redis = self._app.limiter.redis
         if not self._app.ledger.accepting:
             return "the ledger's backlog is full"
         if self._app.directory_store.is_missing:
             return "the directory has never been read from PostgreSQL"
-        if redis and redis.on_outage == "refuse" and not self._app.limiter.redis_up:
+        if redis and redis.settings.on_outage == "refuse" and redis.away:
             return "Redis is away"
         return None
 

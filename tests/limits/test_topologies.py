@@ -78,18 +78,54 @@ def order_failover(sentinel):
         return False
 
 
-async def test_a_cluster_of_three_through_a_moved_slot_and_a_node_that_comes_back_empty(start_redis, start_replica):
+def start_cluster(start_redis):
+    """Three masters, the home of each of six tenants, and a fourth node that has no slots."""
     buses = [free_port() for _ in range(4)]
-    *nodes, seed = members = [start_redis("--cluster-enabled", "yes", "--cluster-port", bus) for bus in buses]
+    options = ("--cluster-enabled", "yes", "--cluster-require-full-coverage", "no", "--repl-diskless-sync-delay", 0)
+    *nodes, spare = members = [start_redis(*options, "--cluster-port", bus) for bus in buses]
     for number, node in enumerate(nodes):
         node.command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
         node.command("CLUSTER", "ADDSLOTSRANGE", number * 5462, min(number * 5462 + 5461, 16383))
     for node in members:
         for other, bus in zip(members, buses, strict=True):
             node.command("CLUSTER", "MEET", "127.0.0.1", other.port, bus)
-    eventually(lambda: all("cluster_state:ok" in str(node.command("CLUSTER", "INFO")) for node in members))
+    whole = ("cluster_state:ok", "cluster_slots_ok:16384")
+    eventually(lambda: all(sign in str(node.command("CLUSTER", "INFO")) for node in members for sign in whole))
     homes = {name: nodes[key_slot(name.encode()) // 5462] for name in "abcdef"}
     assert set(homes.values()) == set(nodes)
+    return nodes, homes, spare
+
+
+async def test_a_master_that_is_away_is_an_outage_for_its_own_tenants_only(start_redis, start_replica):
+    (lost, *_), homes, standby = start_cluster(start_redis)
+    standby.command("CLUSTER", "REPLICATE", lost.command("CLUSTER", "MYID"))
+    eventually(lambda: standby.command("INFO", "replication")["master_link_status"] == "up")
+    redis = {"url": standby.url, "cluster": True, "timeout": 1, "on_outage": "refuse"}
+    a = await start_replica("a", redis=redis)
+    ours = [name for name, home in homes.items() if home is lost]
+    straddling = await a.begin(replace(QUOTA, tenant=ours[0]))
+
+    async def refused_tenants(replica):
+        uses = (replica.use(replace(QUOTA, tenant=name), 50) for name in homes)
+        ends = await asyncio.gather(*uses, return_exceptions=True)
+        return [name for name, end in zip(homes, ends, strict=True) if end]
+
+    lost.freeze()
+    assert await refused_tenants(a) == ours
+    lost.kill()
+    b = await start_replica("b", redis=redis)
+    assert await refused_tenants(a) == await refused_tenants(b) == ours
+    assert (b.limiter.redis_up, b.limiter.redis.away) == (False, False)
+    straddling.finish(90)
+
+    standby.command("CLUSTER", "FAILOVER", "TAKEOVER")
+    await until_up(a, b)
+    assert await refused_tenants(b) == []
+    assert await charged_as_billed(standby, a, b, tenant=ours[0]) == 150
+
+
+async def test_a_cluster_of_three_through_a_moved_slot_and_a_node_that_comes_back_empty(start_redis, start_replica):
+    nodes, homes, seed = start_cluster(start_redis)
     redis = {"url": seed.url, "cluster": True, "timeout": PATIENT}
     a, b = await start_replica("a", redis=redis), await start_replica("b", redis=redis)
 
@@ -108,10 +144,13 @@ async def test_a_cluster_of_three_through_a_moved_slot_and_a_node_that_comes_bac
     old_id, new_id = old.command("CLUSTER", "MYID"), new.command("CLUSTER", "MYID")
     new.command("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
     old.command("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)
+    migrating = asyncio.create_task(a.left(replace(QUOTA, tenant="a")))
+    await eventually_async(lambda: "errorstat_TRYAGAIN" in old.command("INFO", "errorstats") or migrating.done())
     keys = old.command("CLUSTER", "GETKEYSINSLOT", slot, 100)
     old.command("MIGRATE", "127.0.0.1", new.port, "", 0, 10_000, "KEYS", *keys)
     for node in (new, old):
         node.command("CLUSTER", "SETSLOT", slot, "NODE", new_id)
+    assert (await migrating, a.limiter.redis_up) == (1_000_000 - 100, True)
     await everyone_uses_100_more(200)
 
     new.stop()
