@@ -27,7 +27,8 @@ def test_every_problem_is_listed_in_the_files_order(refused):
         "gate.yaml:4: upstreams[0].ulr: is not a known key; did you mean `url`?",
         "gate.yaml:5: upstreams[1].name: is missing; add it",
         "gate.yaml:9: tenants.acme.limits.tokens_per_minit: is not a known key; did you mean `tokens_per_minute`?",
-        "gate.yaml:10: tenants.acme.tokens_per_day: is not a key here; it belongs under `limits` or `model_limits`",
+        "gate.yaml:10: tenants.acme.tokens_per_day: is not a key here; "
+        "it belongs under `limits` or `model_limits` or `user_limits`",
         "gate.yaml:11: log.level: must be 'debug', 'info', 'warning' or 'error'",
     ]
 

@@ -116,6 +116,8 @@ class Machine:
     async def extend(self) -> None:
         request, held = self.random.choice(list(self.open.items()))
         needed = held.output + self.random.choice([1, 30, 700])
+        if (needed + 2_000) * PRICE > 2**53:  # sums are exact beyond this, but one hold's size is not
+            return
         claim = replace(held.claim, step=Step.EXTEND, mode=ResponseMode.STREAM, least=needed, most=needed + 1024)
         decision = await self.ask(held.terms, request, claim)
         if decision.verdict is Verdict.GRANTED:
