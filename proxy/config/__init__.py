@@ -1,7 +1,7 @@
 """The config file: its schema, and reading it as people write it. The only importer of pydantic and YAML."""
 
 from proxy.config.crosschecks import warnings
-from proxy.config.loading import for_upstream, load, load_for_reports, parse
+from proxy.config.loading import for_upstream, load, load_for_reports, parse, sharing_tenants
 from proxy.config.locations import Address, address
 from proxy.config.problems import ConfigError
 from proxy.config.schema import (
@@ -61,5 +61,6 @@ __all__ = [
     "load_for_reports",
     "parse",
     "read_section",
+    "sharing_tenants",
     "warnings",
 ]

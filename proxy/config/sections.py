@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import ValidationError
 
-from proxy.config.problems import dotted, from_validation
+from proxy.config.problems import from_validation
 from proxy.config.schema import Section
 
 S = TypeVar("S", bound=Section)
@@ -35,7 +35,7 @@ def read_section(kind: type[S], written: object) -> S:
     try:
         return kind.model_validate(written)
     except ValidationError as error:
-        found = [(dotted(each.path, kind), each.message) for each in from_validation(error, kind)[:_MOST_LISTED]]
+        found = [(each.place(kind), each.message) for each in from_validation(error, kind)[:_MOST_LISTED]]
     raise SectionError("\n".join(": ".join(filter(None, each)) for each in found), found[0][0])
 
 
