@@ -45,9 +45,9 @@ class Account:
         self.ticket = ticket
         self.call = call
         self.resolution = services.pool.catalog.resolve(call.model, call.adapters)
-        self._entitlement = books.entitlements.of(ticket.caller, self.resolution)
+        self._entitlement = books.entitlements.of(ticket.caller, self.resolution, services.config)
         self.model = self._entitlement.name
-        self._tariff = self.resolution.model.settings.tariff  # the price in force at the start is charged
+        self._tariff = self._entitlement.tariff_at(ticket.time_ms)  # the price in force at the start is charged
         if self.resolution.sent_name != call.model:
             call.rename(self.resolution.sent_name)
         self.status = CLIENT_CLOSED_STATUS
@@ -336,6 +336,7 @@ class Account:
             ttft_ms=self.ttft_ms,
             duration_ms=ticket.elapsed_ms(),
             tally=self.hold.tally,
+            credit_span=self.hold.credit_span,
             requested_model=self.call.model,
             request_id=(ticket.request_id or "")[:MAX_REQUEST_ID].encode(errors="replace").decode(),
             upstream_id=case.evidence.answer_id,

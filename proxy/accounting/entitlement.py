@@ -1,4 +1,4 @@
-"""What one caller has of one model: whether it may use it, the name that it goes by, and its limit."""
+"""What one caller has of one model: whether it may use it, the name that it goes by, its limit and its prices."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,16 +7,29 @@ from msgspec import Struct
 
 from proxy.caller import Caller
 from proxy.catalog.catalog import Catalog
+from proxy.catalog.prices import PriceSchedule, price_schedule
 from proxy.catalog.resolved import Resolution, ResolvedModel
-from proxy.config import Limits
+from proxy.config import Config, Limits
+from proxy.refusal import Refusal
+from proxy.usage import Tariff
 
 MAX_REMEMBERED = 8192  # pairs of a caller and a model
+_FREE = Tariff()
 
 
 class Entitlement(Struct, frozen=True):
     caller: Caller  # with its limit for this model under `name`, where the limiter looks for it
     name: str  # in records, limits and metrics
     model: ResolvedModel
+    prices: PriceSchedule
+
+    def tariff_at(self, time_ms: int) -> Tariff:
+        """A model with no price is free, except that nobody gets it for credit: that raises Refusal."""
+        tariff = self.prices.at(time_ms)
+        if tariff is None and self.caller.prepaid and not self.caller.observe_only:
+            message = f"The model {self.name[:200]!r} has no price, so it cannot be paid for with credit."
+            raise Refusal(403, "model_not_priced", message, param="model", final=True)
+        return tariff or _FREE
 
 
 class Entitlements:
@@ -26,12 +39,12 @@ class Entitlements:
         # An entry keeps its pair alive, so their ids are not reused.
         self._known: dict[tuple[int, int], tuple[Entitlement, Caller, Resolution]] = {}
 
-    def of(self, caller: Caller, resolution: Resolution) -> Entitlement:
+    def of(self, caller: Caller, resolution: Resolution, config: Config) -> Entitlement:
         """Raises Refusal if the caller may not use what might answer."""
         if known := self._known.get(pair := (id(caller), id(resolution))):
             return known[0]
         caller.require(resolution)
-        entitlement = _entitlement(caller, resolution.model)
+        entitlement = _entitlement(caller, resolution.model, config)
         if len(self._known) >= MAX_REMEMBERED:
             self._known.clear()
         self._known[pair] = entitlement, caller, resolution
@@ -48,11 +61,11 @@ def with_recorded_names(caller: Caller, catalog: Catalog) -> Caller:
     return replace(caller, model_limits=limits)
 
 
-def _entitlement(caller: Caller, model: ResolvedModel) -> Entitlement:
+def _entitlement(caller: Caller, model: ResolvedModel, config: Config) -> Entitlement:
     name, limits = _limit(caller, model)
     if limits is not caller.model_limits.get(name):
         caller = replace(caller, model_limits={name: limits} if limits else {})
-    return Entitlement(caller, name, model)
+    return Entitlement(caller, name, model, price_schedule(model, caller.own_prices, config))
 
 
 def _limit(caller: Caller, model: ResolvedModel) -> tuple[str, Limits | None]:

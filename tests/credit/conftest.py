@@ -8,9 +8,9 @@ PRICE = {"input": 1000, "output": 1000}
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
+def shop(tmp_path_factory, smol_tokenizer_folder):
     """A proxy whose tenants come from the API, shared by one module's tests."""
-    models = {"smol": {"price": PRICE}, "gift": {"price": {"input": 0}}}
+    models = {"smol": {"price": PRICE, "tokenizer": smol_tokenizer_folder}, "gift": {"price": {"input": 0}}}
     with Upstream(models=["smol", "gift", "unpriced"]) as upstream:
         config = {"upstreams": [upstream.entry()], "models": models, "tenants": {}, "admin_keys": ADMIN_KEYS}
         with Proxy(tmp_path_factory.mktemp("shop"), config) as proxy:
