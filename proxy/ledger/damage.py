@@ -77,5 +77,5 @@ def _is_whole(log: Path) -> bool:
             for start in range(0, len(frames) - frame_size + 1, frame_size):
                 (frame_salt,) = _FRAME_HEADER.unpack_from(frames, start)
                 if frame_salt != salt:
-                    return frame_salt != 0 and (salt - frame_salt) % 2**32 < _MOST_RESTARTS
+                    return bool(frame_salt != 0 and (salt - frame_salt) % 2**32 < _MOST_RESTARTS)
     return True
