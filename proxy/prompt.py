@@ -1,5 +1,6 @@
 """A request's input in one form for every API: wire/ builds it and counting/ counts it."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -89,11 +90,51 @@ class PackedPrompt(Prompt):
         return getattr(self._read(), name)
 
 
+def with_arguments_as_objects(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """As templates take the arguments of tool calls. Broken JSON stays text, which some templates print as it is."""
+
+    def as_object(arguments: Any) -> Any:
+        try:
+            return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        except ValueError:
+            return arguments
+
+    return _with_arguments(messages, as_object)
+
+
+def with_arguments_as_text(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """As OpenAI's API has them."""
+    return _with_arguments(messages, lambda it: it if isinstance(it, str) else json.dumps(it, ensure_ascii=False))
+
+
+def _with_arguments(messages: Sequence[dict[str, Any]], convert: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    def converted(call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": arguments} as function}:
+                return call | {"function": function | {"arguments": convert(arguments)}}
+        return call
+
+    return [
+        message | {"tool_calls": list(map(converted, calls))}
+        if isinstance(calls := message.get("tool_calls"), list)
+        else message
+        for message in messages
+    ]
+
+
 class ServerTokenizer(Protocol):
-    """An inference server's own tokenize routes. Both methods answer None when the server cannot help."""
+    """An inference server's own tokenize routes. Every method answers None when the server cannot help."""
+
+    identity: tuple[str, str]  # the names of the upstream and the model
 
     async def count_prompt(self, prompt: Prompt) -> list[int] | None:
         """The tokens of the templated conversation, or of each input, less media."""
 
     async def count_texts(self, texts: Sequence[str]) -> list[int] | None:
         """The tokens of each text, with no special tokens added."""
+
+    async def render(self, prompt: Prompt) -> str | None:
+        """The templated conversation as text."""
+
+    async def vocabulary(self) -> bytes | None:
+        """Ollama's description of the model, with the metadata of its tokenizer."""

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from proxy.accounting.ticket import Ticket
+from proxy.catalog.profiles import Profile
 from proxy.catalog.resolved import Resolution
-from proxy.counting import Counter
+from proxy.counting import Counter, habits
+from proxy.counting.counter import unpack
 from proxy.counting.judge import Bill, Case, Output
-from proxy.evidence import Finish
+from proxy.evidence import Choice, Finish
 from proxy.limits import Estimated
-from proxy.prompt import ServerTokenizer
+from proxy.prompt import Prompt, ServerTokenizer
 from proxy.upstreams import Pool, Upstream
 from proxy.upstreams.tokenize import tokenizer_of
 from proxy.usage import UNLIMITED, Audit, Counts, Source
@@ -24,6 +26,7 @@ class Recounts:
         self._resolution = resolution
         self._model = resolution.model.counted_as
         self._prompt = call.prompt
+        self._setting: habits.Setting | None = None
         self.earlier_turns = 0  # tokens that the server puts before the prompt, from a stored response
         self.upstream: Upstream | None = None
         self.known_prompt: Counts | None = None
@@ -36,7 +39,8 @@ class Recounts:
     async def prompt(self, enough: int = UNLIMITED) -> Counts:
         """A total above `enough` may be that of the prompt's beginning only, so it is not kept."""
         if self.known_prompt is None or self.known_prompt.source is Source.ESTIMATE:
-            counts = await self._counter.prompt(self._model, self._prompt, self._server(), self._tenant, enough)
+            server, profile = self._server()
+            counts = await self._counter.prompt(self._model, self._as_served(profile), server, self._tenant, enough, profile)
             if self.earlier_turns:
                 counts = Counts([counts.total + self.earlier_turns], Source.ESTIMATE)
             if counts.total > enough:
@@ -49,12 +53,44 @@ class Recounts:
         return Estimated(counts.total) if counts.source is Source.ESTIMATE else counts.total
 
     async def texts(self, texts: Sequence[str]) -> Counts:
-        return await self._counter.texts(self._model, texts, self._server(), self._tenant)
+        server, profile = self._server()
+        return await self._counter.texts(self._model, texts, server, self._tenant, profile)
+
+    async def written(self, choice: Choice) -> str | None:
+        """The choice with the markers that the server's parser took out. None if they are not known, or it had none."""
+        if self._prompt.message_count is None or not choice.size:
+            return None
+        server, profile = self._server()
+        if self._setting is None:
+            self._setting = habits.setting(await unpack(self._prompt), profile)
+        return await self._counter.written(self._model, choice, self._setting, server)
 
     async def output(self, case: Case) -> Output:
         if not case.evidence.size:
             return Output([0] * len(case.evidence.choices), 0, Source.TOKENIZER)
-        return case.output(await self.texts(case.texts()))
+        texts, choices = case.texts(), list(case.evidence.choices.values())
+        spelled = {number: await self.written(choice) for number, choice in enumerate(choices)}
+        marked = {number: text for number, text in spelled.items() if text and text != texts[2 * number + 1]}
+        counts = await self.texts([*texts, *marked.values()])
+        output = case.output(Counts(counts.each[: len(texts)], counts.source))
+        written = list(output.visible)
+        for number, tokens in zip(marked, counts.each[len(texts) :], strict=True):
+            written[number] = max(tokens, choices[number].chunks if counts.source is Source.ESTIMATE else 0)
+        unknown = any(spelled[number] is None and (choice.calls or choice.reasoning) for number, choice in enumerate(choices))
+        source = Source.ESTIMATE if unknown and not self._counter.has_tokenizer(self._model) else counts.source
+        return Output(list(map(min, output.visible, written)), output.reasoning, source, written)
+
+    def wants_lesson(self) -> bool:
+        """Whether the server's count of the prompt would teach us something of its template."""
+        if not (self.upstream and self.upstream.profile.shows_vocabulary):
+            return False
+        server, profile = self._server()
+        return server is not None and self._counter.wants_lesson(self._as_served(profile), server)
+
+    async def learn(self, reported: int) -> None:
+        server, profile = self._server()
+        if server:
+            await self._counter.learn(self._model, self._as_served(profile), server, profile, reported)
 
     async def bill(self, case: Case) -> Bill:
         prompt = None
@@ -88,7 +124,15 @@ class Recounts:
         rate = self._resolution.model.settings.audio_tokens_per_second
         return Counts([-(-audio_ms * rate // 1000)], Source.ESTIMATE) if audio_ms else None
 
-    def _server(self) -> ServerTokenizer | None:
+    def _as_served(self, profile: Profile) -> Prompt:
+        prompt = self._prompt
+        match prompt.inputs:
+            case [str(text)] if profile.templates_completions and self._ticket.endpoint == "/v1/completions":
+                return Prompt(messages=[{"role": "user", "content": text}], text_bytes=prompt.text_bytes)
+        return prompt
+
+    def _server(self) -> tuple[ServerTokenizer | None, Profile]:
         resolution = self._resolution
         upstream = self.upstream or self._pool.serving(resolution.routed_name)
-        return tokenizer_of(upstream, resolution.sent_name or resolution.model.name, self._ticket.credentials)
+        model = resolution.sent_name or resolution.model.name
+        return tokenizer_of(upstream, model, self._ticket.credentials), upstream.profile

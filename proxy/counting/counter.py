@@ -1,20 +1,26 @@
 """Counts prompts and texts with the best tokenizer that can answer.
 
-The order is the configured tokenizer, the server's own, a tiktoken vocabulary on disk, and the estimate. Counting never
-raises: a tokenizer that fails is logged, and the next is asked. The error's message may quote text, so it is not.
+The order is the configured tokenizer, the server's own, a tiktoken vocabulary on disk, and the estimate; but a server
+that is known to count its own prompts is asked for them first. Counting never raises: a tokenizer that fails is logged,
+and the next is asked. The error's message may quote text, so it is not.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Sequence
+from functools import partial
 from typing import TypeVar
 
+from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.config.schema import Config
-from proxy.counting import framing, media, tiktokens
+from proxy.counting import framing, habits, media, overhead, tiktokens
 from proxy.counting.estimate import Estimate
+from proxy.counting.learned import Learned
 from proxy.counting.loading import load_configured
+from proxy.counting.templates import Templates
 from proxy.counting.tokenizer import Tokenizer
 from proxy.counting.workers import SLICE_CHARS, Workers, are_short
+from proxy.evidence import Choice
 from proxy.prompt import Media, Prompt, ServerTokenizer
 from proxy.usage import UNLIMITED, Counts, Source
 
@@ -37,6 +43,8 @@ class Counter:
         self._configured: dict[str, Tokenizer] = {}
         self._stand_in: Tokenizer = _ESTIMATE
         self._workers = Workers()
+        self._templates = Templates(self._workers)
+        self._learned = Learned()
         self._warned: set[tuple[str, type]] = set()  # at most tokenizers x kinds of error
 
     async def start(self) -> None:
@@ -78,14 +86,20 @@ class Counter:
         return media.audio_ms(sound)
 
     async def prompt(
-        self, model: str, prompt: Prompt, server: ServerTokenizer | None, tenant: str = "", enough: int = UNLIMITED
+        self,
+        model: str,
+        prompt: Prompt,
+        server: ServerTokenizer | None,
+        tenant: str = "",
+        enough: int = UNLIMITED,
+        profile: Profile = UNKNOWN,
     ) -> Counts:
         """One count for a conversation, or one for each input. Media are added to the first.
 
         A total above `enough` may be that of the prompt's beginning only.
         """
-        own = self._tokenizer(model)
-        count = self._inputs if prompt.message_count is None else self._conversation
+        own = await self._tokenizer_for(model, server, profile)
+        count = self._inputs if prompt.message_count is None else partial(self._conversation, profile)
         async with self._workers.turn(tenant, short=_is_short(prompt), remote=own is None):
             counts = await count(own, prompt, server, enough)
         if not prompt.media:
@@ -93,15 +107,38 @@ class Counter:
         first, *others = counts.each or [0]
         return Counts([first + self._media_tokens(model, prompt), *others], Source.ESTIMATE)
 
-    async def texts(self, model: str, texts: Sequence[str], server: ServerTokenizer | None, tenant: str = "") -> Counts:
+    async def texts(
+        self,
+        model: str,
+        texts: Sequence[str],
+        server: ServerTokenizer | None,
+        tenant: str = "",
+        profile: Profile = UNKNOWN,
+    ) -> Counts:
         """One count for each text, with no special tokens added."""
-        own = self._tokenizer(model)
+        own = await self._tokenizer_for(model, server, profile)
         async with self._workers.turn(tenant, short=are_short(texts), remote=own is None):
             return await self._texts(own, texts, server)
 
+    async def written(
+        self, model: str, choice: Choice, setting: habits.Setting, server: ServerTokenizer | None
+    ) -> str | None:
+        """A choice as the model wrote it, less its end token. None if no template can say."""
+        return await self._templates.spell(choice, setting, self._tokenizer(model), server)
+
+    def wants_lesson(self, prompt: Prompt, server: ServerTokenizer) -> bool:
+        """Whether to `learn` from a sound count of this prompt, on a server that shows its vocabulary."""
+        return self._learned.wants_lesson(server, prompt)
+
+    async def learn(self, model: str, prompt: Prompt, server: ServerTokenizer, profile: Profile, reported: int) -> None:
+        own, prompt = await self._tokenizer_for(model, server, profile), prompt.unpacked()
+        if own and (shape := await self._attempt(own, self._shape(own, prompt))):
+            templated = await self._by_template(own, profile, prompt, UNLIMITED)
+            self._learned.learn(server, shape, templated and templated.total, reported)
+
     async def _texts(self, own: Tokenizer | None, texts: Sequence[str], server: ServerTokenizer | None) -> Counts:
         if own and (each := await self._attempt(own, self._workers.count(own, texts))) is not None:
-            return Counts(each, Source.TOKENIZER)
+            return Counts(each, own.source)
         if server and (each := await server.count_texts(texts)) is not None:
             return Counts(each, Source.TOKENIZER)
         return Counts(await self._roughly(texts), Source.ESTIMATE)
@@ -113,40 +150,60 @@ class Counter:
         if not texts:
             return Counts(_among_token_ids(prompt, []), Source.TOKENIZER)
         if own and (each := await self._attempt(own, self._workers.count(own, texts, enough))) is not None:
-            return Counts(_among_token_ids(prompt, [count + own.special_tokens for count in each]), Source.TOKENIZER)
+            source = Source.ESTIMATE if own.special_tokens is None else own.source
+            return Counts(_among_token_ids(prompt, [count + (own.special_tokens or 0) for count in each]), source)
         if server and (each := await server.count_prompt(prompt)) is not None:
             return Counts(each, Source.TOKENIZER)
         return Counts(_among_token_ids(prompt, await self._roughly(texts)), Source.ESTIMATE)
 
     async def _conversation(
-        self, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None, enough: int
+        self, profile: Profile, own: Tokenizer | None, prompt: Prompt, server: ServerTokenizer | None, enough: int
     ) -> Counts:
         if prompt.text_bytes > MAX_COUNTED_BYTES:
             return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
-        prompt = (
-            prompt.unpacked() if prompt.text_bytes <= _QUICKLY_UNPACKED else await asyncio.to_thread(prompt.unpacked)
-        )
-        exact = own and (own.framed_plainly or _fits_template(own, prompt))
-        if own and exact and (each := await self._attempt(own, self._count_chat(own, prompt, enough))) is not None:
-            return Counts(each, Source.TOKENIZER)
-        if server and (each := await server.count_prompt(prompt)) is not None:
-            return Counts(each, Source.TOKENIZER)
+        prompt = await unpack(prompt)
+        # A prompt that may be far over a limit is first counted here, where counting can stop early.
+        server_first = profile.counts_own_prompts and (prompt.text_bytes <= enough or _is_short(prompt))
+        if server_first and (counts := await _by_server(server, prompt)):
+            return counts
+        templated = own and await self._by_template(own, profile, prompt, enough)
+        if templated and templated.total > enough:
+            return templated
+        if own and server and profile.shows_vocabulary and (not templated or self._learned.beats_template(server)):  # noqa: SIM102
+            if shape := await self._attempt(own, self._shape(own, prompt, enough)):
+                return self._learned.count(server, shape)
+        ask_now = not server_first and (profile.counts_own_prompts or not templated)
+        if counts := (ask_now and await _by_server(server, prompt)) or templated:
+            return counts
         for rough in (own or self._stand_in, _ESTIMATE):
             if (each := await self._attempt(rough, self._count_framed(rough, prompt))) is not None:
                 return Counts(each, Source.ESTIMATE)
         return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
 
-    async def _count_chat(self, own: Tokenizer, prompt: Prompt, enough: int) -> list[int]:
+    async def _by_template(self, own: Tokenizer, profile: Profile, prompt: Prompt, enough: int) -> Counts | None:
+        if not (own.framed_plainly or _fits_template(own, prompt)):
+            return None
+        each = await self._attempt(own, self._count_chat(own, profile, prompt, enough))
+        return None if each is None else Counts(each, Source.TOKENIZER)
+
+    async def _count_chat(self, own: Tokenizer, profile: Profile, prompt: Prompt, enough: int) -> list[int]:
         if own.framed_plainly:
             return await self._count_framed(own, prompt, enough)
         # The template writes BOS itself, so none is added.
-        text = await self._workers.run(own.render, prompt, short=_is_short(prompt))
+        text = await self._workers.run(partial(habits.render, own, profile), prompt, short=_is_short(prompt))
+        if turn := habits.begun_turn(prompt, profile):
+            text += await self._templates.spell_begun(turn, habits.setting(prompt, profile), own)
         return await self._workers.count(own, [text], enough)
 
     async def _count_framed(self, tokenizer: Tokenizer, prompt: Prompt, enough: int = UNLIMITED) -> list[int]:
         texts = await self._workers.run(framing.texts, prompt, short=_is_short(prompt))
         spoken = sum(await self._workers.count(tokenizer, texts, enough))
         return [spoken + framing.overhead(prompt, tokenizer.tokens_per_message)]
+
+    async def _shape(self, own: Tokenizer, prompt: Prompt, enough: int = UNLIMITED) -> overhead.Shape:
+        texts = await self._workers.run(overhead.texts, prompt, short=_is_short(prompt))
+        spoken = await self._workers.count(own, [message["content"] for message in prompt.messages or ()], enough)
+        return overhead.shape(prompt, sum(spoken), await self._workers.count(own, texts))
 
     async def _roughly(self, texts: Sequence[str]) -> list[int]:
         for rough in (self._stand_in, _ESTIMATE):
@@ -164,6 +221,10 @@ class Counter:
             log.log(level, "counting with %s raised %s; using the next best", tokenizer.name, type(error).__name__)
             return None
 
+    async def _tokenizer_for(self, model: str, server: ServerTokenizer | None, profile: Profile) -> Tokenizer | None:
+        own = self._tokenizer(model)
+        return await self._learned.tokenizer(server) if not own and server and profile.shows_vocabulary else own
+
     def _tokenizer(self, model: str) -> Tokenizer | None:
         name = self._config.model(model).tokenizer
         return self._configured.get(name) if name else None
@@ -171,6 +232,15 @@ class Counter:
     def _media_tokens(self, model: str, prompt: Prompt) -> int:
         settings = self._config.model(model)
         return sum(media.tokens(item, settings) for item in prompt.media)
+
+
+async def unpack(prompt: Prompt) -> Prompt:
+    return prompt.unpacked() if prompt.text_bytes <= _QUICKLY_UNPACKED else await asyncio.to_thread(prompt.unpacked)
+
+
+async def _by_server(server: ServerTokenizer | None, prompt: Prompt) -> Counts | None:
+    each = await server.count_prompt(prompt) if server else None
+    return None if each is None else Counts(each, Source.TOKENIZER)
 
 
 def _fits_template(tokenizer: Tokenizer, prompt: Prompt) -> bool:

@@ -5,16 +5,17 @@ and a request can set a template's variables but never the template or the token
 """
 
 import inspect
-import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from proxy.counting.tokenizer import Tokenizer, TokenizerError
-from proxy.prompt import Prompt
+from proxy.counting.layout import Message, tool_call
+from proxy.counting.tokenizer import Tokenizer, TokenizerError, lengths
+from proxy.prompt import Prompt, with_arguments_as_objects, with_arguments_as_text
 
 # Both are read on import. The first silences a warning that PyTorch is missing; the second keeps the pool bounded.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -25,7 +26,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_THOUGHT = "A thought to look for."
 _LIBRARY_OPTIONS = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {
     "add_generation_prompt",
     "continue_final_message",
@@ -46,38 +47,50 @@ class HuggingFaceTokenizer(Tokenizer):
         self._knows_developer_role = "developer" in str(self._model.chat_template)
 
     def count(self, texts: Sequence[str]) -> list[int]:
-        try:
-            return self._lengths(list(texts))
-        except TypeError:
-            return self._lengths([_SURROGATE.sub("\ufffd", text) for text in texts])
+        return lengths(self._backend, texts)
 
     def render(self, prompt: Prompt) -> str:
         arguments = {key: value for key, value in prompt.template_arguments.items() if key not in _LIBRARY_OPTIONS}
         arguments.setdefault("add_generation_prompt", not arguments.get("continue_final_message"))
-        messages = [self._for_template(message) for message in prompt.messages or ()]
-        return str(self._model.apply_chat_template(messages, tools=prompt.tools or None, tokenize=False, **arguments))
+        apply = partial(self._model.apply_chat_template, tokenize=False, **arguments)
+        messages = [self._with_known_role(message) for message in prompt.messages or ()]
+        try:
+            return str(apply(with_arguments_as_objects(messages), tools=prompt.tools or None))
+        except TypeError:  # older templates take arguments as text, or loop over tools that are not there
+            return str(apply(with_arguments_as_text(messages), tools=prompt.tools or []))
 
-    def _lengths(self, texts: list[str]) -> list[int]:
-        # Unlike encode, this releases the GIL.
-        return [len(encoding) for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def with_reasoning_placed(self, message: Message) -> Message:
+        return self._place_reasoning(message) if isinstance(message.get("reasoning_content"), str) else message
 
-    def _for_template(self, message: dict[str, Any]) -> dict[str, Any]:
-        """The message as servers hand it to a template."""
+    @cached_property
+    def _place_reasoning(self) -> Callable[[Message], Message]:
+        calls = [tool_call("call00000", "look", {})]
+        turn = {"role": "assistant", "content": "Yes.", "reasoning_content": _THOUGHT, "tool_calls": calls}
+        for place in (dict, _in_thinking_field, _in_thinking_part):
+            messages = [{"role": "user", "content": "Hi."}, place(turn)]
+            try:
+                rendered = self.render(Prompt(messages=messages, template_arguments={"add_generation_prompt": False}))
+            except Exception as error:  # noqa: BLE001 - a template can raise anything
+                log.debug("the template of %s raised %s for reasoning", self.name, type(error).__name__)
+                continue
+            if _THOUGHT in rendered and not re.search(f"['\"]{_THOUGHT}", rendered):  # as in a printed list of parts
+                return place
+        return dict
+
+    def _with_known_role(self, message: Message) -> Message:
         if message.get("role") == "developer" and not self._knows_developer_role:
             return message | {"role": "system"}
-        if isinstance(calls := message.get("tool_calls"), list):
-            return message | {"tool_calls": [_with_parsed_arguments(call) for call in calls]}
         return message
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(arguments)} as function}:
-            try:
-                return call | {"function": function | {"arguments": json.loads(arguments or "{}")}}
-            except ValueError:
-                return call  # a model may have written broken JSON, and some templates print it as it is
-    return call
+def _in_thinking_field(message: Message) -> Message:
+    # Such templates have room for one thought before a call, which may be either the reasoning or the text.
+    return message | {"thinking": message["reasoning_content"]} | ({"content": ""} if message.get("tool_calls") else {})
+
+
+def _in_thinking_part(message: Message) -> Message:
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
 
 
 def _load(name: str) -> Any:

@@ -35,6 +35,8 @@ class Output(Struct, frozen=True):
     visible: list[int]  # for each choice
     reasoning: int
     source: Source
+    # The same with the template's markers. It is billed, but convicts no report: a server can make a model skip them.
+    written: list[int] | None = None
 
 
 class Case(Struct):
@@ -117,12 +119,12 @@ class Case(Struct):
         """The completion that the visible output implies."""
         choices = self.evidence.choices.values()
         return sum(
-            self._generated(choice, visible, output.source)
-            for choice, visible in zip(choices, output.visible, strict=True)
+            self._generated(choice, tokens, output.source)
+            for choice, tokens in zip(choices, output.written or output.visible, strict=True)
         )
 
     def _generated(self, choice: Choice, visible: int, source: Source) -> int:
-        if choice.finish is Finish.STOP:
+        if choice.finish is Finish.STOP or (choice.finish is Finish.OTHER and choice.calls):
             return visible if visible == self.cap else visible + 1  # some servers say `stop` at the cap too
         if choice.finish is Finish.LENGTH and self.cap:
             # `length` also means a full context, so the cap is believed only if the text is about that long.

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from proxy.catalog.profiles import profile_of
-from proxy.prompt import Prompt, ServerTokenizer
+from proxy.prompt import Prompt, ServerTokenizer, with_arguments_as_text
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,8 @@ class _Dialect(Protocol):
 
     async def chat(self, post: Post, prompt: Prompt) -> int: ...
 
+    async def render(self, post: Post, prompt: Prompt) -> str: ...
+
 
 class _Vllm:
     """SGLang has the same route; its older versions decline chats."""
@@ -68,11 +70,23 @@ class _Vllm:
     class Answer(msgspec.Struct):
         count: int
 
+    class Tokens(msgspec.Struct):
+        tokens: list[int]
+
+    class Text(msgspec.Struct):
+        prompt: str = ""
+        text: str = ""  # SGLang's word
+
     async def text(self, post: Post, text: str, *, special: bool) -> int:
         return _decode(await post("/tokenize", {"prompt": text, "add_special_tokens": special}), self.Answer).count
 
     async def chat(self, post: Post, prompt: Prompt) -> int:
         return _decode(await post("/tokenize", _chat_request(prompt)), self.Answer).count
+
+    async def render(self, post: Post, prompt: Prompt) -> str:
+        tokens = _decode(await post("/tokenize", _chat_request(prompt)), self.Tokens).tokens
+        answer = _decode(await post("/detokenize", {"tokens": tokens, "skip_special_tokens": False}), self.Text)
+        return answer.prompt or answer.text
 
 
 class _LlamaCpp:
@@ -87,8 +101,11 @@ class _LlamaCpp:
         return len(_decode(await post("/tokenize", request), self.Answer).tokens)
 
     async def chat(self, post: Post, prompt: Prompt) -> int:
-        templated = _decode(await post("/apply-template", _chat_request(prompt)), self.Templated)
-        return await self.text(post, templated.prompt, special=True)  # llama.cpp takes BOS out of the template
+        # llama.cpp takes BOS out of the template.
+        return await self.text(post, await self.render(post, prompt), special=True)
+
+    async def render(self, post: Post, prompt: Prompt) -> str:
+        return _decode(await post("/apply-template", _chat_request(prompt)), self.Templated).prompt
 
 
 class _Tgi:
@@ -97,6 +114,7 @@ class _Tgi:
 
     class Chat(msgspec.Struct):
         tokenize_response: list[msgspec.Raw]
+        templated_text: str = ""
 
     async def text(self, post: Post, text: str, *, special: bool) -> int:
         # TGI always adds the special tokens. They cover none of the text.
@@ -105,6 +123,9 @@ class _Tgi:
 
     async def chat(self, post: Post, prompt: Prompt) -> int:
         return len(_decode(await post("/chat_tokenize", _chat_request(prompt)), self.Chat).tokenize_response)
+
+    async def render(self, post: Post, prompt: Prompt) -> str:
+        return _decode(await post("/chat_tokenize", _chat_request(prompt)), self.Chat).templated_text
 
 
 _DIALECTS: dict[str, _Dialect] = {"vllm": _Vllm(), "llama.cpp": _LlamaCpp(), "tgi": _Tgi()}
@@ -135,12 +156,14 @@ _knowledge: WeakKeyDictionary[Server, _Knowledge] = WeakKeyDictionary()
 
 def tokenizer_of(upstream: Server, model: str, credentials: Mapping[str, str]) -> ServerTokenizer | None:
     """None when the server is known to be of no help. No request is sent until something is counted."""
-    if not profile_of(upstream.kind).tokenize_routes:
+    profile = profile_of(upstream.kind)
+    if not (profile.tokenize_routes or profile.shows_vocabulary):
         return None
     known = _knowledge.get(upstream)
     if known is None:
         known = _knowledge[upstream] = _Knowledge()
-    return _Routes(upstream, model, credentials, known) if known.worth_asking(model) else None
+    is_of_help = profile.shows_vocabulary or known.worth_asking(model)
+    return _Routes(upstream, model, credentials, known) if is_of_help else None
 
 
 class _Routes:
@@ -149,6 +172,7 @@ class _Routes:
         self._model = model
         self._credentials = credentials
         self._known = known
+        self.identity = (server.name, model)
 
     async def count_texts(self, texts: Sequence[str]) -> list[int] | None:
         return await self._count_each(texts, special=False)
@@ -161,6 +185,23 @@ class _Routes:
             return [_plausible(await dialect.chat(self._post, prompt))]
 
         return await self._attempt(count, prompt.text_bytes + len(prompt.messages) * 32)
+
+    async def render(self, prompt: Prompt) -> str | None:
+        async def render(dialect: _Dialect) -> str | None:
+            try:
+                return await dialect.render(self._post, prompt)
+            except _Declined:
+                return None  # templates refuse some kinds of turn, which says nothing about the routes
+
+        return await self._attempt(render, len(_encode({"messages": prompt.messages})))
+
+    async def vocabulary(self) -> bytes | None:
+        try:
+            async with asyncio.timeout(DEADLINE):
+                return await self._post("/api/show", {"verbose": True})
+        except Exception as error:  # noqa: BLE001 - as for a count
+            log.debug("upstream %s did not show a vocabulary: %s", self._server.name, type(error).__name__)
+            return None
 
     async def _count_each(self, inputs: Sequence[str | int], *, special: bool) -> list[int] | None:
         if len(inputs) > MAX_TEXTS:
@@ -176,7 +217,7 @@ class _Routes:
 
         return await self._attempt(count, sum(len(item) + 256 for item in inputs if isinstance(item, str)))
 
-    async def _attempt(self, count: Callable[[_Dialect], Awaitable[list[int]]], size: int) -> list[int] | None:
+    async def _attempt(self, count: Callable[[_Dialect], Awaitable[T]], size: int) -> T | None:
         if size > MAX_TEXT_SIZE or not self._known.worth_asking(self._model):
             return None
         try:
@@ -241,7 +282,7 @@ def _chat_request(prompt: Prompt) -> dict[str, Any]:
         request["tools"] = prompt.tools
     if arguments:
         request["chat_template_kwargs"] = arguments
-    return request | {"messages": prompt.messages}
+    return request | {"messages": with_arguments_as_text(prompt.messages or ())}
 
 
 def _plausible(count: int, text: str = _PROBE) -> int:

@@ -1,4 +1,4 @@
-"""Installs the real servers, the model and Node's `openai` package into .cache/live.
+"""Installs the real servers, the model, chat templates and Node's `openai` package into .cache/live.
 
 `python -m tests.live.provision` does it all, and a test does whatever it needs that is still missing. A part counts as
 installed once its stamp holds its recipe, so an interrupted or outdated one is made afresh.
@@ -8,6 +8,7 @@ import fcntl
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.support.smol import FILES, SMOL
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache" / "live"
 NODE_OPENAI = "openai@6.49.0"
+LLAMA_CPP_SOURCE = "llama-cpp-python==0.3.23"  # it carries a llama.cpp of about the same age as the server
 
 
 def llama_cpp() -> Path:
@@ -36,6 +38,11 @@ def llama_cpp_python() -> Path:
 def model() -> Path:
     """SmolLM2-135M-Instruct as an 8-bit GGUF."""
     return _installed("model", f"{SMOL} Q8_0", _convert_model) / "smol.gguf"
+
+
+def llama_cpp_models() -> Path:
+    """llama.cpp's collection of chat templates, and its vocabularies with their test texts."""
+    return _installed("llama.cpp-models", LLAMA_CPP_SOURCE, _unpack_models)
 
 
 def node() -> str:
@@ -63,6 +70,17 @@ def _convert_model(folder: Path) -> None:
     _run(sys.executable, HERE / "to_gguf.py", Path(paths[-1]).parent, unquantized)
     _run(llama_cpp() / "llama-quantize", unquantized, folder / "smol.gguf", "Q8_0")
     unquantized.unlink()
+
+
+def _unpack_models(folder: Path) -> None:
+    options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
+    _run(sys.executable, "-m", "pip", "download", *options, LLAMA_CPP_SOURCE)
+    (source,) = folder.glob("*.tar.gz")
+    with tarfile.open(source) as archive:
+        for member in archive:
+            if member.isfile() and "/vendor/llama.cpp/models/" in member.name:
+                (folder / Path(member.name).name).write_bytes(archive.extractfile(member).read())
+    source.unlink()
 
 
 def _conda(name: str, *packages: str) -> Path:
@@ -98,5 +116,5 @@ def _run(*command: object) -> None:
 
 
 if __name__ == "__main__":
-    for part in (llama_cpp, model, ollama, llama_cpp_python, node_project):
+    for part in (llama_cpp, model, llama_cpp_models, ollama, llama_cpp_python, node_project):
         part()

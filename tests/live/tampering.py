@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        if self.path == "/v1/chat/completions":
+        if self.path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
             answer = self.server.recording.answer(json.loads(body))
             self._send(Answer(answer.status, answer.headers, _tampered(answer, self.server.tamper)))
         elif self.server.tokenize_routes:

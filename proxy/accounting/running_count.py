@@ -1,0 +1,42 @@
+"""The tokens that a stream has passed on so far, as the model wrote them. Only what is new is tokenized."""
+
+from typing import NamedTuple
+
+from proxy.accounting.recounts import Recounts
+from proxy.evidence import Evidence
+from proxy.usage import Counts, Source
+
+_OVERLAP_CHARS = 64  # read again with what is new, since a chunk may end inside a token
+
+
+class _Counted(NamedTuple):
+    size: int = 0  # the choice's, in bytes
+    written: str = ""
+    tokens: int = 0
+
+
+class RunningCount:
+    def __init__(self, recounts: Recounts) -> None:
+        self._recounts = recounts
+        self._choices: dict[int, _Counted] = {}
+
+    async def update(self, evidence: Evidence, next_text: str) -> Counts:
+        """Two counts: the output so far, and `next_text`."""
+        grown: dict[int, _Counted] = {}
+        texts = []
+        for index, choice in evidence.choices.items():
+            before = self._choices.get(index, _Counted())
+            if choice.size != before.size:
+                bare = choice.reasoning + choice.text_and_calls()
+                written = await self._recounts.written(choice) or bare.decode(errors="replace")
+                before = before if written.startswith(before.written) else _Counted()
+                start = max(0, len(before.written) - _OVERLAP_CHARS)
+                texts += (before.written[start:], written[start:])
+                grown[index] = _Counted(choice.size, written, before.tokens)
+        counts = await self._recounts.texts([*texts, next_text])
+        for (index, counted), overlap, more in zip(grown.items(), counts.each[:-1:2], counts.each[1::2], strict=True):
+            self._choices[index] = counted._replace(tokens=counted.tokens + more - overlap)
+        so_far = sum(counted.tokens for counted in self._choices.values())
+        if counts.source is Source.ESTIMATE:
+            so_far = max(so_far, evidence.chunks)
+        return Counts([so_far, counts.each[-1]], counts.source)

@@ -1,0 +1,113 @@
+"""Recounts of tool calls, reasoning and cut streams against real llama.cpp's own counts. Prints its figures."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from statistics import mean
+
+import pytest
+
+from proxy.ledger import Reader, Selection
+from tests.live.agent_exchanges import CUT, PROMPTS, WHOLE, Exchange, exchanges
+from tests.live.families import FAMILIES, HELD_OUT
+from tests.live.stub_model import ScriptedLlamaCpp
+from tests.live.tampering import Relay, untouched
+from tests.support import Answer, Proxy, eventually
+
+GROUPS = {"built with": FAMILIES, "held out": HELD_OUT}
+# Whether a tokenizer is configured, and whether the server's routes can be reached.
+WAYS = {"a configured tokenizer": (True, False), "the server's routes": (False, True), "both": (True, True)}
+
+
+@dataclass
+class Replay:
+    """Stands in for a `Recording`: any request gets the answer that was last set."""
+
+    server_url: str
+    next_answer: Answer | None = None
+
+    def answer(self, request):
+        return self.next_answer
+
+
+@dataclass
+class Result:
+    exchange: Exchange
+    billed: int
+
+    @property
+    def error(self) -> float:
+        return abs(self.billed / self.exchange.tokens - 1)
+
+    def __repr__(self) -> str:
+        it = self.exchange
+        return f"{it.family}, {it.scene}, {it.path}: {self.billed} for {it.tokens}"
+
+
+def bill(folder, servers, traffic, configured, routes) -> list[Result]:
+    replays = {name: Replay(server.url) for name, server in servers.items()}
+    with ExitStack() as stack:
+        relays = {name: stack.enter_context(Relay(replays[name], untouched, tokenize_routes=routes)) for name in servers}
+        config = {
+            "upstreams": [{"name": name, "url": relay.url} for name, relay in relays.items()],
+            "models": {name: {"tokenizer": server.folder} for name, server in servers.items() if configured},
+            "ledger": {"audit_sample": 0},
+        }
+        proxy = stack.enter_context(Proxy(folder, config))
+        ids = []
+        for exchange in traffic:
+            replays[exchange.family].next_answer = exchange.answer
+            ids.append(proxy.post(exchange.path, exchange.request, "sk-live").headers["x-tallygate-id"])
+        reader = stack.enter_context(closing(Reader(proxy.data_dir)))
+
+        def all_records():
+            with reader.snapshot() as snapshot:
+                records = {record.id: record for record in snapshot.records(Selection())}
+            return [records[id] for id in ids] if len(records) == len(ids) else None
+
+        records = eventually(all_records)
+    return [
+        Result(exchange, record.prompt_tokens if exchange.kind == PROMPTS else record.completion_tokens)
+        for exchange, record in zip(traffic, records, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory) -> dict[str, list[Result]]:
+    with ExitStack() as stack:
+        servers, traffic = {}, []
+        for family in (*FAMILIES, *HELD_OUT):
+            server = stack.enter_context(ScriptedLlamaCpp(tmp_path_factory.mktemp(family.name), family))
+            servers[family.name] = server
+            traffic += exchanges(server, family)
+        return {way: bill(tmp_path_factory.mktemp("proxy"), servers, traffic, *given) for way, given in WAYS.items()}
+
+
+def measure(results, way, group, kind) -> tuple[float, float, list[Result]]:
+    """The share that is exact, the mean error, and those that are not exact."""
+    names = {family.name for family in GROUPS[group]}
+    chosen = [result for result in results[way] if result.exchange.kind == kind and result.exchange.family in names]
+    wrong, error = [result for result in chosen if result.error], mean(result.error for result in chosen)
+    print(f"\n{kind}, {len(names)} families {group}, by {way}:", end=" ")
+    print(f"{len(chosen) - len(wrong)} of {len(chosen)} exact, mean error {error:.2%}")
+    return 1 - len(wrong) / len(chosen), error, wrong
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("way", WAYS)
+class TestRecounts:
+    def test_prompts(self, results, way, group):
+        exact, _, wrong = measure(results, way, group, PROMPTS)
+        assert exact >= 0.95, wrong
+
+    def test_whole_answers(self, results, way, group):
+        exact, error, wrong = measure(results, way, group, WHOLE)
+        assert exact >= 0.9 and error < 0.01, wrong
+
+    def test_cut_answers(self, results, way, group):
+        _, error, wrong = measure(results, way, group, CUT)
+        assert error < 0.03, wrong
+
+
+def test_configuring_a_tokenizer_makes_no_count_worse(results):
+    pairs = zip(results["both"], results["the server's routes"], strict=True)
+    assert [configured for configured, unconfigured in pairs if configured.error > unconfigured.error] == []
