@@ -57,7 +57,7 @@ class Account:
         self._delivery: Delivery | None = None
         self._own_cap: int | None = None
         self._recounts = Recounts(services.counter, services.pool, ticket, self.resolution, call)
-        self._recounts.earlier_turns = call.ids_beside
+        self._recounts.added_tokens = call.ids_beside
         self._settlement: Bill | asyncio.Task[Bill] | None = None
         self._checkpointed_size: int | None = None
         self._counting_prompt = False
@@ -75,7 +75,7 @@ class Account:
         if not self.call.continues:
             return None
         stored = await self._services.stored.locate(self.ticket.caller, self.call.continues)
-        self._recounts.earlier_turns += stored.tokens
+        self._recounts.added_tokens += stored.tokens
         return stored.upstream
 
     async def reserve(self) -> None:
@@ -259,6 +259,8 @@ class Account:
         self.hold.settle(record)
         model_label = self._books.model_label(self.model, served=bill is not NOTHING)
         self._books.announce(Settlement(record, self.ticket, model_label, bill.odd))
+        if case.whole and bill.prompt_source is Source.UPSTREAM and self._recounts.wants_lesson():
+            self._books.run_if_idle(lambda: self._recounts.learn(bill.usage.prompt_tokens))
         if case.whole and bill.reason is None and random.random() < self._services.config.ledger.audit_sample:
             self._books.run_if_idle(lambda: self._audit(case, record.upstream, model_label))
         return bill

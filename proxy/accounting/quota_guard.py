@@ -1,14 +1,19 @@
 """Keeps a stream's output within its hold.
 
 Far from a quota's end, bytes stand in for tokens: a token is at least one byte, however many a chunk carries. Near
-the end, the text that is new since the last count is tokenized. A chunk that does not fit is never passed on.
+the end, what the model has written since the last count is tokenized. A chunk that does not fit is never passed on.
 Output that neither a tokenizer nor the server has counted is estimated, and held with a margin of a half.
 """
 
 from proxy.accounting.recounts import Recounts
+from proxy.accounting.running_count import RunningCount
 from proxy.limits import Hold
 from proxy.usage import Source
 from proxy.wire.stream import UNSEEN, Stream
+
+# The markers around a tool call are tokens that have no bytes in the stream.
+_MOST_MARKERS_A_CALL = 24
+_MOST_TOKENS_A_BYTE_OF_CALLS = 3
 
 
 class QuotaGuard:
@@ -22,7 +27,8 @@ class QuotaGuard:
         self._estimated_tokens = 0  # of those, and of the chunk that waits
         self._counted_size = 0
         self._counted_unseen = 0
-        self._counted_parts: dict[tuple[int, bool], int] = {}
+        self._counted_calls = 0
+        self._written = RunningCount(recounts)
         self._allow(0, 0)
 
     async def make_room(self) -> bool:
@@ -30,6 +36,7 @@ class QuotaGuard:
         hold = self._hold
         size = self._stream.size + len(self._stream.waiting)
         tokens = self._counted_tokens + size - self._counted_size
+        tokens += (self._calls() - self._counted_calls) * _MOST_MARKERS_A_CALL
         if hold.tight or not await hold.extend(tokens + self._choices):
             tokens = await self._count_exactly()
             likely = self._with_end_tokens(tokens)
@@ -46,7 +53,11 @@ class QuotaGuard:
         return await hold.extend(tokens) or await hold.extend(tokens)  # the second time, with the prompt counted
 
     def _allow(self, size: int, tokens: int) -> None:
-        self._stream.size_allowed = size + max(0, self._hold.allowance - tokens - self._choices)
+        room = max(0, self._hold.allowance - tokens - self._choices)
+        self._stream.size_allowed = size + (room // _MOST_TOKENS_A_BYTE_OF_CALLS if self._recounts.has_tools else room)
+
+    def _calls(self) -> int:
+        return sum(len(choice.calls) for choice in self._stream.seen.choices.values())
 
     def _with_margin(self, tokens: int) -> int:
         most = (self._cap or 0) * self._choices
@@ -59,24 +70,18 @@ class QuotaGuard:
 
     async def _count_exactly(self) -> int:
         evidence = self._stream.evidence()
-        texts = []
-        for index, choice in evidence.choices.items():
-            for is_reasoning, part in ((False, choice.text_and_calls()), (True, choice.reasoning)):
-                if new := part[self._counted_parts.get((index, is_reasoning), 0) :]:
-                    texts.append(new.decode(errors="replace"))
-                    self._counted_parts[index, is_reasoning] = len(part)
         next_text = self._stream.waiting.strip(UNSEEN)
-        counts = await self._recounts.texts([*texts, next_text.decode(errors="replace")])
-        *passed_on, next_tokens = counts.each
+        counts = await self._written.update(evidence, next_text.decode(errors="replace"))
+        more, next_tokens = counts.each
         unseen = self._stream.size - evidence.size
-        tokens = self._counted_tokens + sum(passed_on) + unseen - self._counted_unseen
+        tokens = self._counted_tokens + more + unseen - self._counted_unseen
         if counts.source is Source.ESTIMATE:
             tokens = max(tokens, evidence.chunks)
         running = (evidence.report.completion_tokens or 0) - evidence.prompt_in_completion
         self._counted_tokens = max(tokens, running)
         estimated = counts.source is Source.ESTIMATE
         self._estimated_tokens = max(0, self._counted_tokens + next_tokens - running) if estimated else 0
-        self._counted_size, self._counted_unseen = self._stream.size, unseen
+        self._counted_size, self._counted_unseen, self._counted_calls = self._stream.size, unseen, self._calls()
         # If the prompt was held at our own count and the server's is higher, the rest comes out of the output's hold.
         held = self._recounts.known_prompt
         unheld = max(0, (evidence.report.prompt_tokens or 0) - held.total) if held else 0

@@ -26,23 +26,26 @@ class Recounts:
         self._resolution = resolution
         self._model = resolution.model.counted_as
         self._prompt = call.prompt
+        self.has_tools = call.prompt.has_tools
         self._setting: habits.Setting | None = None
-        self.earlier_turns = 0  # tokens that the server puts before the prompt, from a stored response
+        self.added_tokens = 0  # beside the text of the prompt: a stored response, or token ids
         self.upstream: Upstream | None = None
         self.known_prompt: Counts | None = None
 
     def guess(self) -> tuple[int, int]:
         """The prompt's likely tokens and the most that it can have, without reading it."""
         likely, at_most = self._counter.guess(self._model, self._prompt)
-        return likely + self.earlier_turns, at_most + self.earlier_turns
+        return likely + self.added_tokens, at_most + self.added_tokens
 
     async def prompt(self, enough: int = UNLIMITED) -> Counts:
         """A total above `enough` may be that of the prompt's beginning only, so it is not kept."""
         if self.known_prompt is None or self.known_prompt.source is Source.ESTIMATE:
             server, profile = self._server()
-            counts = await self._counter.prompt(self._model, self._as_served(profile), server, self._tenant, enough, profile)
-            if self.earlier_turns:
-                counts = Counts([counts.total + self.earlier_turns], Source.ESTIMATE)
+            counts = await self._counter.prompt(
+                self._model, self._as_served(profile), server, self._tenant, enough, profile
+            )
+            if self.added_tokens:
+                counts = Counts([counts.total + self.added_tokens], Source.ESTIMATE)
             if counts.total > enough:
                 return counts
             self.known_prompt = counts
@@ -76,7 +79,9 @@ class Recounts:
         written = list(output.visible)
         for number, tokens in zip(marked, counts.each[len(texts) :], strict=True):
             written[number] = max(tokens, choices[number].chunks if counts.source is Source.ESTIMATE else 0)
-        unknown = any(spelled[number] is None and (choice.calls or choice.reasoning) for number, choice in enumerate(choices))
+        unknown = any(
+            spelled[number] is None and (choice.calls or choice.reasoning) for number, choice in enumerate(choices)
+        )
         source = Source.ESTIMATE if unknown and not self._counter.has_tokenizer(self._model) else counts.source
         return Output(list(map(min, output.visible, written)), output.reasoning, source, written)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from proxy.accounting.recounts import Recounts
 from proxy.evidence import Evidence
-from proxy.usage import Counts, Source
+from proxy.usage import Counts
 
 _OVERLAP_CHARS = 64  # read again with what is new, since a chunk may end inside a token
 
@@ -21,7 +21,7 @@ class RunningCount:
         self._choices: dict[int, _Counted] = {}
 
     async def update(self, evidence: Evidence, next_text: str) -> Counts:
-        """Two counts: the output so far, and `next_text`."""
+        """Two counts: what has been written since the last update, and `next_text`."""
         grown: dict[int, _Counted] = {}
         texts = []
         for index, choice in evidence.choices.items():
@@ -34,9 +34,10 @@ class RunningCount:
                 texts += (before.written[start:], written[start:])
                 grown[index] = _Counted(choice.size, written, before.tokens)
         counts = await self._recounts.texts([*texts, next_text])
+        before_all = self._total()
         for (index, counted), overlap, more in zip(grown.items(), counts.each[:-1:2], counts.each[1::2], strict=True):
             self._choices[index] = counted._replace(tokens=counted.tokens + more - overlap)
-        so_far = sum(counted.tokens for counted in self._choices.values())
-        if counts.source is Source.ESTIMATE:
-            so_far = max(so_far, evidence.chunks)
-        return Counts([so_far, counts.each[-1]], counts.source)
+        return Counts([self._total() - before_all, counts.each[-1]], counts.source)
+
+    def _total(self) -> int:
+        return sum(counted.tokens for counted in self._choices.values())

@@ -7,7 +7,6 @@ from proxy.catalog.profiles import Profile
 from proxy.counting.tokenizer import Tokenizer
 from proxy.prompt import Prompt
 
-
 _MAX_SWITCHES = 16
 _MAX_SWITCH_CHARS = 64
 _NOT_SWITCHES = ("add_generation_prompt", "continue_final_message", "chat_template")
@@ -34,12 +33,16 @@ def _continues(prompt: Prompt, profile: Profile) -> bool:
     """Whether the model goes on with the last message, rather than answer it."""
     messages = prompt.messages
     is_assistants = bool(messages and messages[-1].get("role") == "assistant")
-    return is_assistants and (profile.continues_assistant or bool(prompt.template_arguments.get("continue_final_message")))
+    return is_assistants and (
+        profile.continues_assistant or bool(prompt.template_arguments.get("continue_final_message"))
+    )
 
 
 def begun_turn(prompt: Prompt, profile: Profile) -> dict[str, Any] | None:
     """The last message, if the server puts it after the generation prompt and not through the template."""
-    return prompt.messages[-1] if prompt.messages and profile.continues_assistant and _continues(prompt, profile) else None
+    return (
+        prompt.messages[-1] if prompt.messages and profile.continues_assistant and _continues(prompt, profile) else None
+    )
 
 
 def render(tokenizer: Tokenizer, profile: Profile, prompt: Prompt) -> str:

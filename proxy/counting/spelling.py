@@ -29,7 +29,7 @@ async def spell(choice: Choice, layout: Layout, render: Render, *, continues: bo
     form: str | None = layout.reasoned if reasoning else layout.plain
     if choice.calls:
         calls = _read_calls(choice.calls) if choice.call_bytes <= MAX_CALL_BYTES else None
-        form = calls and await _with_calls(layout, render, bool(reasoning), bool(text), calls, whole) or None
+        form = (calls and await _with_calls(layout, render, bool(reasoning), bool(text), calls, whole)) or None
     elif reasoning and not (text or whole):
         form = layout.reasoned.partition(REASONING)[0] + REASONING
     if form is None:

@@ -37,7 +37,9 @@ class Templates:
         profile = setting.profile
         templates = [self._own(own, setting, choice.call_bytes)] if own and own.has_template else []
         if server and profile.tokenize_routes:
-            theirs = _Template((server.identity, *setting.switches.items()), partial(_render_there, server, setting.switches))
+            theirs = _Template(
+                (server.identity, *setting.switches.items()), partial(_render_there, server, setting.switches)
+            )
             templates.insert(0 if profile.counts_own_prompts else len(templates), theirs)
         for template in templates:
             layout = await self._layout(template)
@@ -52,7 +54,9 @@ class Templates:
         if layout is None:
             return str(turn["content"])
         thinks = setting.profile.places_reasoning and setting.switches.get("enable_thinking") is not False
-        return filled(layout.reasoned if thinks else layout.plain, str(turn.get("reasoning_content") or ""), turn["content"])
+        return filled(
+            layout.reasoned if thinks else layout.plain, str(turn.get("reasoning_content") or ""), turn["content"]
+        )
 
     async def _layout(self, template: _Template) -> Layout | None:
         return await self._layouts.get(template.key, partial(find_layout, template.render))

@@ -67,7 +67,9 @@ class Scene:
         for message in self.messages[1:]:
             blocks = [{"type": "thinking", "thinking": thought} for thought in _given(message, "reasoning_content")]
             if message["role"] == "tool":
-                blocks += [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]}]
+                blocks += [
+                    {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]}
+                ]
             else:
                 blocks += [{"type": "text", "text": text} for text in _given(message, "content")]
             for call in message.get("tool_calls", ()):
@@ -81,9 +83,13 @@ class Scene:
         items = []
         for message in self.messages[1:]:
             for thought in _given(message, "reasoning_content"):
-                items += [{"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thought}]}]
+                items += [
+                    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thought}]}
+                ]
             if message["role"] == "tool":
-                items += [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}]
+                items += [
+                    {"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}
+                ]
             elif message["content"]:
                 items += [{"type": "message", "role": message["role"], "content": message["content"]}]
             for call in message.get("tool_calls", ()):
@@ -102,7 +108,10 @@ _EVERY_API = (CHAT, MESSAGES, RESPONSES)
 def prompts(family: Family) -> list[Scene]:
     """Requests of which only the prompt is judged."""
     asked = [SYSTEM, *EARLIER, QUESTION]
-    parts = {"role": "user", "content": [{"type": "text", "text": "Two things."}, {"type": "text", "text": "Be brief."}]}
+    parts = {
+        "role": "user",
+        "content": [{"type": "text", "text": "Two things."}, {"type": "text", "text": "Be brief."}],
+    }
     scenes = [
         Scene("no system message", [QUESTION], tools=[]),
         Scene("several turns", asked, tools=[], paths=_EVERY_API),

@@ -82,7 +82,9 @@ def _mistral(reasoning, text, calls):
 
 
 def _deepseek(reasoning, text, calls):
-    blocks = "".join(f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{_json(given)}<｜tool▁call▁end｜>" for name, given in calls)
+    blocks = "".join(
+        f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{_json(given)}<｜tool▁call▁end｜>" for name, given in calls
+    )
     return _around("", reasoning, "</think>") + text + _around("<｜tool▁calls▁begin｜>", blocks, "<｜tool▁calls▁end｜>")
 
 

@@ -46,7 +46,9 @@ class Result:
 def bill(folder, servers, traffic, configured, routes) -> list[Result]:
     replays = {name: Replay(server.url) for name, server in servers.items()}
     with ExitStack() as stack:
-        relays = {name: stack.enter_context(Relay(replays[name], untouched, tokenize_routes=routes)) for name in servers}
+        relays = {
+            name: stack.enter_context(Relay(replays[name], untouched, tokenize_routes=routes)) for name in servers
+        }
         config = {
             "upstreams": [{"name": name, "url": relay.url} for name, relay in relays.items()],
             "models": {name: {"tokenizer": server.folder} for name, server in servers.items() if configured},
