@@ -100,7 +100,10 @@ class Counter:
         """
         own = await self._tokenizer_for(model, server, profile)
         count = self._inputs if prompt.message_count is None else partial(self._conversation, profile)
-        async with self._workers.turn(tenant, short=_is_short(prompt), remote=own is None):
+        short = _is_short(prompt)
+        async with self._workers.turn(
+            tenant, short=short, remote=own is None or (short and profile.counts_own_prompts)
+        ):
             counts = await count(own, prompt, server, enough)
         if not prompt.media:
             return counts

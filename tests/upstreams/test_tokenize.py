@@ -106,8 +106,8 @@ async def test_routes_are_found_once_however_many_ask_at_once():
     assert len(server.requests) == 3 + 20
 
 
-async def test_ollama_is_never_asked():
-    assert tokenizer_of(Server(vllm, "ollama"), "smol", {}) is None
+async def test_ollama_is_never_asked_to_tokenize():
+    assert await tokenizer_of(Server(vllm, "ollama"), "smol", {}).count_texts(["a b"]) is None
 
 
 async def test_a_server_without_routes_is_left_alone_and_tried_again_later(clock):
