@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from proxy.accounting import Books
 from proxy.admin.api import ManagementApi
 from proxy.billing.watch import BillingWatch
+from proxy.buffers import BufferBudget
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.counting import Counter
@@ -13,6 +14,7 @@ from proxy.gateway import Gateway
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
 from proxy.metrics import Metrics, State, UpstreamState
+from proxy.parsing import Parsers
 from proxy.services import Services
 from proxy.stored import StoredResponses
 from proxy.upstreams import Pool
@@ -35,6 +37,8 @@ class App:
             ledger=self.ledger,
             metrics=self.metrics,
             stored=StoredResponses(config, self.limiter.redis),
+            buffers=BufferBudget(config),
+            parsers=Parsers(),
         )
         self._books = Books(self._services)
         self._billing = BillingWatch(self.directory_store, self.ledger, self.limiter, self.metrics.billing)
@@ -79,6 +83,7 @@ class App:
             raise
         self.limiter.reconfigure(config)
         self.metrics.reconfigure(config)
+        self._services.buffers.reconfigure(config)
         self._services.config = config
         self.directory_store.reconfigure(config)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from proxy.catalog.resolved import Resolution, ResolvedModel
 from proxy.config import Limits, Plan
+from proxy.policy import Policy
 from proxy.refusal import Refusal
 
 
@@ -29,6 +30,7 @@ class Caller:
     prepaid: bool = False
     low_balance: int | None = None  # in picos
     own_prices: tuple[Plan, ...] = ()  # its plan and then itself, where they set any price
+    policy: Policy | None = None  # None sends its requests as they come
 
     def may_use(self, resolution: Resolution) -> bool:
         return all(map(self._allows, resolution.may_answer))

@@ -53,6 +53,8 @@ class Gateway:
             for request in list(self._open.values()):
                 if request.transport:
                     request.transport.abort()  # which cancels its handler
+                else:
+                    request.task.cancel()  # it had outlived its client
             await self._until_idle()
 
     async def _until_idle(self) -> None:

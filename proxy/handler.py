@@ -1,6 +1,5 @@
 """A metered request: inspect, resolve, reserve, relay, settle. The gateway has identified its caller."""
 
-import asyncio
 import time
 from functools import partial
 
@@ -8,21 +7,25 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.accounting import Account, Books, Ticket
+from proxy.buffers import Lease, Side
+from proxy.caller import Caller
 from proxy.config import Config
 from proxy.refusal import Refusal, bad_request
 from proxy.relay import headers
 from proxy.relay.answer import AnswerRelay
 from proxy.relay.incoming import read_body
 from proxy.relay.outlet import OUTLIVES_CLIENT
+from proxy.services import Services
 from proxy.upstreams import Outbound, Reply
 from proxy.usage import Outcome
-from proxy.wire.call import LARGE_BODY_BYTES, Call
+from proxy.wire.call import Call
 from proxy.wire.routes import Metered
 
 
 async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books: Books) -> web.StreamResponse:
     services = books.services
-    call, received = await _inspect(request, route, services.config)
+    lease = services.buffers.lease(ticket.caller.tenant, Side.REQUEST)
+    call, received = await _inspect(request, route, ticket.caller, lease, services)
     try:
         account = Account(books, ticket, call)
         pinned = await account.locate_earlier_turns()
@@ -40,8 +43,11 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
             request[OUTLIVES_CLIENT] = account.outlives_client
         reply = await account.send(outbound)
         try:
+            if call.prompt.media:  # they went with the body, and only the text is kept
+                lease.shrink_to(call.prompt.text_bytes + sum(len(media.head) for media in call.prompt.media))
             passed = _client_headers(reply, route, account)
-            return await AnswerRelay(request, reply, account, passed, services.config).run(services.metrics)
+            relay = AnswerRelay(request, reply, account, passed, services.config, services.buffers)
+            return await relay.run(services.metrics)
         finally:
             reply.abort()  # if the answer is not whole, this is what stops the GPU
     except Refusal as refusal:
@@ -59,14 +65,16 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
         account.close(Outcome.INTERRUPTED if books.stopping else Outcome.CLIENT_CLOSED)
 
 
-async def _inspect(request: web.BaseRequest, route: Metered, config: Config) -> tuple[Call, float]:
+async def _inspect(
+    request: web.BaseRequest, route: Metered, caller: Caller, lease: Lease, services: Services
+) -> tuple[Call, float]:
     if request.query_string and "model" in request.query:  # some servers prefer it to the body's
         raise bad_request("The model must be named in the request body, not in the URL.", "model")
-    body = await read_body(request, config)
+    refuse_early = partial(services.limiter.refuse_early, caller, request.content_length or 0)
+    body = await read_body(request, services.config, lease, refuse_early)
     received, content_type = time.monotonic(), request.headers.get("Content-Type", "")
-    if len(body) > LARGE_BODY_BYTES:
-        return await asyncio.to_thread(route.api.inspect, body, content_type), received
-    return route.api.inspect(body, content_type), received
+    inspect = partial(route.api.inspect, body, content_type, caller.policy)
+    return await services.parsers.run(caller.tenant, len(body), inspect), received
 
 
 def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, config: Config) -> Outbound:
@@ -75,7 +83,7 @@ def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, co
     return Outbound(
         method=request.method,
         target=headers.target(request, ticket.endpoint),
-        headers=headers.for_upstream(request, ticket.credentials, config),
+        headers=headers.for_upstream(request, ticket.credentials, ticket.caller.policy, config),
         model=account.resolution.routed_name,
         tenant=ticket.caller.tenant,
         body=body,

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from proxy.buffers import BufferBudget
 from proxy.config import Config
 from proxy.counting import Counter
 from proxy.directory import Directory
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
 from proxy.metrics import Metrics
+from proxy.parsing import Parsers
 from proxy.stored import StoredResponses
 from proxy.upstreams import Pool
 
@@ -22,3 +24,5 @@ class Services:
     ledger: Ledger
     metrics: Metrics
     stored: StoredResponses
+    buffers: BufferBudget
+    parsers: Parsers

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -130,6 +130,27 @@ def _one_at_a_time(changes: list[PriceChange]) -> list[PriceChange]:
 PriceChanges = Annotated[list[PriceChange], AS_LIST, at_most(1000), AfterValidator(_one_at_a_time)]
 
 
+def _only_fields(values: dict[str, Any]) -> dict[str, Any]:
+    if any("-" in name for name in values):
+        raise ValueError("takes fields of the request's body, and cannot set a header")
+    return values
+
+
+class RequestTerms(Section):
+    """A name with dots is that of a nested field, and one with a dash a header's."""
+
+    set: Annotated[dict[Name, Any], at_most(64), AfterValidator(_only_fields)] = Field(default_factory=dict)
+    remove: Annotated[Names, at_most(64)] = Field(default_factory=list)
+    allow: Annotated[Names, at_most(64)] = Field(default_factory=list)
+    private_cache: Flag | None = None
+
+    @model_validator(mode="after")
+    def _one_rule_each(self) -> "RequestTerms":
+        if any(name in self.set or name in self.allow for name in self.remove):
+            raise ValueError("has a name under `remove` that is also under `set` or `allow`; keep one of them")
+        return self
+
+
 class Plan(Section):
     never_blank = "models|denied_models|plan|prepaid"
 
@@ -143,6 +164,7 @@ class Plan(Section):
     low_balance: Money | None = None
     prices: dict[Name, Price] = Field(default_factory=dict)
     price_changes: dict[Name, PriceChanges] = Field(default_factory=dict)
+    request: RequestTerms | None = None
 
 
 class KeyTerms(Section):
@@ -303,6 +325,7 @@ class Config(Section):
     abandoned_answers: Literal["estimate", "finish", "prompt_only"] = "estimate"
     max_request_bytes: Size = 64 * MIB
     max_response_bytes: Size = 256 * MIB
+    max_buffered_bytes: Size = 256 * MIB
     log: Log = Log.model_construct()
 
     _traps: tuple[str, ...] = ()

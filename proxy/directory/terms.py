@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from proxy.caller import Caller
 from proxy.config import Config, Limits, Plan, Tenant
+from proxy.policy import policy_of
 from proxy.usage import picos
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ def assemble(name: str, own: Tenant, plan: Plan, config: Config, raises: Iterabl
         prepaid=bool(_first_set(own.prepaid, plan.prepaid)),
         low_balance=None if low_balance is None else picos(low_balance),
         own_prices=tuple(each for each in (plan, own) if each.prices or each.price_changes),
+        policy=policy_of(name, [each.request for each in (plan, own) if each.request], config.tenants is not None),
     )
 
 

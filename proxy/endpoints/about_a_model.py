@@ -1,10 +1,11 @@
 """Free routes whose body names a model. They generate nothing, but answer only for a model that the caller may use."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from aiohttp import web
 
+from proxy.buffers import Side
 from proxy.caller import Caller
 from proxy.refusal import bad_request
 from proxy.relay.forward import forward
@@ -46,8 +47,8 @@ async def _ask(
 ) -> web.StreamResponse:
     if "model" in request.query:  # some servers prefer it to the body's
         raise bad_request("The model must be named in the request body, not in the URL.", "model")
-    body = await read_body(request, services.config)
-    fields = await asyncio.to_thread(_large_fields, body) if len(body) > LARGE_BODY_BYTES else Fields(body)
+    body = await read_body(request, services.config, services.buffers.lease(caller.tenant, Side.REQUEST))
+    fields = await services.parsers.run(caller.tenant, len(body), partial(_fields, body))
     key = key_of_model(fields)
     resolution = services.pool.catalog.resolve(fields.model(key))
     caller.require(resolution)
@@ -64,6 +65,8 @@ async def _ask(
     )
 
 
-def _large_fields(body: bytes) -> Fields:
+def _fields(body: bytes) -> Fields:
+    if len(body) <= LARGE_BODY_BYTES:
+        return Fields(body)
     require_few_values(body)
     return Fields(body, Hollowed(body))

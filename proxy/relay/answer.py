@@ -4,14 +4,16 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.accounting import Account
+from proxy.buffers import BufferBudget, Side
 from proxy.config import Config
 from proxy.metrics import Metrics
-from proxy.relay.incoming import join
+from proxy.refusal import Refusal
 from proxy.relay.outlet import Outlet
 from proxy.relay.pump import BrokeOff, Pump
 from proxy.relay.streamed import StreamRelay, break_off
-from proxy.relay.whole import check_size, judged, read_whole, refusal_for
+from proxy.relay.whole import check_size, join, judged, read_whole, refusal_for
 from proxy.upstreams import Reply
+from proxy.usage import Outcome
 from proxy.wire.framing import Framer, framer_for
 from proxy.wire.sniffing import Sniffer
 
@@ -19,23 +21,31 @@ from proxy.wire.sniffing import Sniffer
 class AnswerRelay:
     """`headers` are the client's."""
 
-    __slots__ = ("_account", "_config", "_headers", "_outlet", "_reply", "_request", "_sniffer")
+    __slots__ = ("_account", "_buffers", "_config", "_headers", "_lease", "_outlet", "_reply", "_request", "_sniffer")
 
     def __init__(
-        self, request: web.BaseRequest, reply: Reply, account: Account, headers: CIMultiDict[str], config: Config
+        self,
+        request: web.BaseRequest,
+        reply: Reply,
+        account: Account,
+        headers: CIMultiDict[str],
+        config: Config,
+        buffers: BufferBudget,
     ) -> None:
         self._request = request
         self._reply = reply
         self._account = account
         self._headers = headers
         self._config = config
+        self._buffers = buffers
+        self._lease = buffers.lease(account.ticket.caller.tenant, Side.ANSWER)
         self._sniffer = Sniffer(framer_for(headers.get("Content-Type", "")), account.call.stream)
         self._outlet: Outlet | None = None  # once the client has been sent the headers
 
     async def run(self, metrics: Metrics) -> web.StreamResponse:
         reply, sniffer, call = self._reply, self._sniffer, self._account.call
         if reply.status >= 300:
-            return await self._relay_whole(await read_whole(reply, self._config))
+            return await self._relay_whole(await read_whole(reply, self._config, self._lease))
         pump = Pump(reply.response, self._config.timeouts.idle)
         if not call.choices:
             sniffer.rule_out_streams()
@@ -48,6 +58,12 @@ class AnswerRelay:
                 raise refusal_for(error, reply) from None
             stream = sniffer.labelled and call.open_stream(sniffer.labelled, reply.injected, False)
             await break_off(f"The upstream {error}.", reply, self._account, self._outlet, stream)
+            return self._outlet.response
+        except Refusal:  # there was no room for it
+            if self._outlet is None:
+                raise
+            await self._account.settle(Outcome.UPSTREAM_ERROR)
+            self._outlet.break_off()
             return self._outlet.response
         opening = await join(sniffer.pieces, sniffer.size)
         sniffer.pieces.clear()
@@ -69,6 +85,9 @@ class AnswerRelay:
         while not await pump.run(self._keep):
             if sniffer.framer:
                 return False
+            if not sniffer.is_blank:
+                await self._lease.cover(sniffer.size)
+                continue
             blanks = sniffer.take_blanks()
             if self._request.transport:  # else the client has left, and the answer is being let finish
                 outlet = await self._opened()
@@ -79,7 +98,7 @@ class AnswerRelay:
     def _keep(self, data: bytes) -> bool:
         stop = self._sniffer.feed(data)
         check_size(self._sniffer.size, self._config)
-        return stop
+        return stop or not self._lease.covers(self._sniffer.size)
 
     async def _opened(self) -> Outlet:
         if self._outlet is None:
@@ -92,7 +111,9 @@ class AnswerRelay:
         reply, outlet = self._reply, await self._opened()
         stream = self._account.call.open_stream(framer, reply.injected, self._config.usage_on_finish_chunk)
         assert stream, "every API that generates has streams"
-        await StreamRelay(reply, stream, outlet, self._account, rest).run(opening)
+        self._lease.shrink_to(0)
+        read_ahead = self._buffers.lease(self._lease.tenant, Side.STREAM)
+        await StreamRelay(reply, stream, outlet, self._account, rest, read_ahead).run(opening)
         return outlet.response
 
     async def _relay_whole(self, body: bytes) -> web.StreamResponse:

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from aiohttp import web
 
+from proxy.buffers import Side
 from proxy.caller import Caller
 from proxy.relay import headers
 from proxy.relay.incoming import read_body
@@ -34,11 +36,12 @@ async def forward(
 ) -> web.StreamResponse:
     """`body` is the request's, if it has been read already. With no `model`, any upstream will do."""
     config = services.config
-    pieces = [await read_body(request, config)] if body is None else body
+    lease = partial(services.buffers.lease, caller.tenant)
+    pieces = [await read_body(request, config, lease(Side.REQUEST))] if body is None else body
     outbound = Outbound(
         method=request.method,
         target=headers.target(request, path),
-        headers=headers.for_upstream(request, headers.credentials(request, caller, services), config),
+        headers=headers.for_upstream(request, headers.credentials(request, caller, services), caller.policy, config),
         model=model,
         tenant=caller.tenant,
         body=lambda inject_usage, continuous_usage: pieces,
@@ -49,7 +52,7 @@ async def forward(
     try:
         passed = headers.for_client(reply.headers)
         if not framer_for(passed.get("Content-Type", "")) or reply.body is not None:
-            answer = await read_whole(reply, config)
+            answer = await read_whole(reply, config, lease(Side.ANSWER))
             return web.Response(status=reply.status, reason=reply.reason, headers=passed, body=answer)
         passed.update(OPENAI.limit_headers(await services.limiter.standing(caller, model or ""), time.time()))
         outlet = Outlet(request, reply, passed, config)

@@ -8,6 +8,7 @@ from multidict import CIMultiDict, MultiMapping, istr
 
 from proxy.caller import Caller
 from proxy.config import Config
+from proxy.policy import Policy
 from proxy.services import Services
 
 ID_HEADER = "x-tallygate-id"
@@ -31,8 +32,12 @@ def credentials(request: web.BaseRequest, caller: Caller, services: Services) ->
     return {name: value for name in _CREDENTIALS if (value := request.headers.get(name)) is not None}
 
 
-def for_upstream(request: web.BaseRequest, passed_credentials: Mapping[str, str], config: Config) -> CIMultiDict[str]:
+def for_upstream(
+    request: web.BaseRequest, passed_credentials: Mapping[str, str], policy: Policy | None, config: Config
+) -> CIMultiDict[str]:
     headers = _without(request.headers, _NOT_SENT_UPSTREAM)
+    for name in policy.headers_to_remove(map(str.lower, headers)) if policy else ():
+        del headers[name]
     if config.tenant_header:
         headers.popall(config.tenant_header.name, None)
     headers.update(passed_credentials)

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 
 from proxy.accounting import Account
+from proxy.buffers import Lease
 from proxy.relay.outlet import Outlet
 from proxy.relay.pump import BrokeOff, Pump
 from proxy.upstreams import Reply
@@ -21,7 +22,9 @@ BACKLOG_BYTES = 16 << 20
 
 
 class StreamRelay:
-    def __init__(self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, pump: Pump | None) -> None:
+    def __init__(
+        self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, pump: Pump | None, lease: Lease
+    ) -> None:
         """`pump` has the rest of the answer, after its opening, if there is any."""
         self._reply = reply
         self._stream = stream
@@ -29,6 +32,7 @@ class StreamRelay:
         self._account = account
         self._guard = account.follow(stream, reply.status)
         self._pump = pump
+        self._lease = lease
         self._input_ended = False
         self._release_at: float | None = None
 
@@ -39,8 +43,6 @@ class StreamRelay:
         except (BrokeOff, Overrun) as error:
             message = f"The upstream {error}." if isinstance(error, BrokeOff) else f"Stream ended: {error}."
             await break_off(message, self._reply, self._account, self._outlet, self._stream)
-        finally:
-            self._outlet.stop_reading_ahead()
 
     async def _relay_the_rest(self) -> None:
         reply, stream, outlet, account = self._reply, self._stream, self._outlet, self._account
@@ -63,7 +65,7 @@ class StreamRelay:
         """Until the answer or the input ends. False if a quota ended it first."""
         stream = self._stream
         while not stream.ended:
-            if not (self._outlet.read_ahead() or await self._wait_for_the_client()):
+            if not (self._outlet.read_ahead(self._lease) or await self._wait_for_the_client()):
                 return False
             if stream.waiting:
                 if not await self._guard.make_room():

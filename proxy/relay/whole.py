@@ -1,12 +1,15 @@
 """An answer that is read whole: judged, repaired if its usage is wrong, and otherwise passed on untouched."""
 
+import asyncio
+
 from proxy.accounting import Account
+from proxy.buffers import Lease
 from proxy.config import Config
 from proxy.refusal import Refusal
-from proxy.relay.incoming import join
 from proxy.relay.pump import BrokeOff, Pump
 from proxy.upstreams import Reply
 from proxy.usage import Outcome
+from proxy.wire.call import LARGE_BODY_BYTES
 
 
 async def judged(reply: Reply, body: bytes, account: Account) -> bytes:
@@ -19,7 +22,7 @@ async def judged(reply: Reply, body: bytes, account: Account) -> bytes:
     return body
 
 
-async def read_whole(reply: Reply, config: Config) -> bytes:
+async def read_whole(reply: Reply, config: Config, lease: Lease) -> bytes:
     if reply.body is not None:
         reply.release()
         return reply.body
@@ -31,14 +34,21 @@ async def read_whole(reply: Reply, config: Config) -> bytes:
         size += len(data)
         check_size(size, config)
         pieces.append(data)
-        return False
+        return not lease.covers(size)
 
+    pump = Pump(reply.response, config.timeouts.idle)
     try:
-        await Pump(reply.response, config.timeouts.idle).run(keep)
+        while not await pump.run(keep):
+            await lease.cover(size)
     except BrokeOff as error:
         raise refusal_for(error, reply) from None
     reply.release()
     return await join(pieces, size)
+
+
+async def join(pieces: list[bytes], size: int) -> bytes:
+    # Joining releases the GIL, so in a thread a large body delays nobody.
+    return await asyncio.to_thread(b"".join, pieces) if size > LARGE_BODY_BYTES else b"".join(pieces)
 
 
 def check_size(size: int, config: Config) -> None:

@@ -71,6 +71,8 @@ class Connection(web.RequestHandler):
         try:
             return await super().finish_response(request, resp, start_time)
         finally:
+            if isinstance(resp, web.Response):
+                resp.body = None  # aiohttp keeps the response until this connection's next one
             self.busy = False
             self.since = self._loop.time()
             if self.last:  # it may have become so during the write

@@ -1,4 +1,4 @@
-"""Inflating the answer of a server that compresses though it was asked not to. A little goes in, a slice comes out."""
+"""Inflating a compressed body, a server's or a client's. A little goes in, and a slice comes out."""
 
 import sys
 import zlib
@@ -22,6 +22,10 @@ class Inflater:
     def __init__(self, encoding: str) -> None:
         self._new_codec = CODECS[encoding]
         self._codec = self._new_codec()
+
+    @property
+    def ended(self) -> bool:
+        return bool(self._codec.eof)
 
     def inflate(self, data: bytes = b"") -> bytes:
         """The next slice. Until it gives nothing, it has more without being given any."""

@@ -6,11 +6,13 @@ from typing import ClassVar, Self
 
 from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.evidence import Evidence
+from proxy.policy import CACHE_SALT, Policy
 from proxy.prompt import OPENING_CHARACTERS, Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext
 from proxy.wire.adapters import read_adapters
 from proxy.wire.bounds import require_few_values
+from proxy.wire.edits import edit_fields
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
 from proxy.wire.hollow import Hollowed
@@ -37,8 +39,8 @@ class Call(ABC):
 
     @classmethod
     @abstractmethod
-    def inspect(cls, body: bytes, content_type: str) -> Self:
-        """Raises a Refusal for a request that is malformed or ambiguous."""
+    def inspect(cls, body: bytes, content_type: str, policy: Policy | None = None) -> Self:
+        """What is read is the request as the policy leaves it. Raises Refusal if it is malformed or ambiguous."""
 
     @abstractmethod
     def body(
@@ -86,7 +88,8 @@ class JsonCall(Call):
     """A call whose body is one JSON object."""
 
     cap_keys: ClassVar[tuple[str, ...]] = ()  # the one that every server honours comes first
-    prompt_keys: ClassVar[tuple[str, ...]] = ()  # what it reads as its prompt, and a policy refuses in other APIs
+    prompt_keys: ClassVar[tuple[str, ...]] = ()  # fields of token ids or vectors that are this API's own prompt
+    _cache_salt: bytes | None = None
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
@@ -96,20 +99,36 @@ class JsonCall(Call):
         self.ids_beside = ids_beside(fields, self.prompt_keys)
 
     @classmethod
-    def inspect(cls, body: bytes, content_type: str) -> Self:
+    def inspect(cls, body: bytes, content_type: str, policy: Policy | None = None) -> Self:
         if len(body) > LARGE_BODY_BYTES:
             hollowed = Hollowed(body)
             require_few_values(hollowed.skeleton)
-            call = cls(Fields(body, hollowed))
+            call = cls._under(policy, Fields(body, hollowed))
             if not hollowed.hides_text:
                 return call
             require_few_values(body)
-        return cls(Fields(body))
+        return cls._under(policy, Fields(body))
+
+    @classmethod
+    def _under(cls, policy: Policy | None, fields: Fields) -> Self:
+        if policy is None:
+            return cls(fields)
+        edit_fields(fields, policy)
+        call = cls(fields)
+        if policy.private_cache and not fields.raw(CACHE_SALT):  # the client's own has been made private
+            call._cache_salt = jsontext.dumps(policy.prefix)
+        return call
 
     def body(
         self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN
     ) -> Sequence[Piece]:
-        return self.fields.edited({} if cap is None else self.cap_edits(cap, profile))
+        return self.fields.edited(self.edits(cap, profile))
+
+    def edits(self, cap: int | None, profile: Profile) -> dict[str, bytes | None]:
+        changes = {} if cap is None else dict(self.cap_edits(cap, profile))
+        if self._cache_salt and profile.salts_cache:
+            changes[CACHE_SALT] = self._cache_salt
+        return changes
 
     def cap_edits(self, cap: int, profile: Profile) -> Mapping[str, bytes | None]:
         return self.fields.lowered_caps(cap, *self.cap_keys) if self.cap_keys else {}

@@ -11,6 +11,8 @@ from proxy.wire.openai.embeddings import InputOnly, read_embedding_input
 class Pooling(InputOnly):
     """`data` is for a plugin of vLLM's. SGLang has a /classify too, which reads the last three keys."""
 
+    prompt_keys = ("input_ids", "input_embeds")
+
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)
         key = fields.one_of("input", "messages", "data", "text", "input_ids", "input_embeds")

@@ -35,6 +35,7 @@ _MOST_UNSEEN_AT_ONCE = 1 << 16
 
 class SglangGenerate(JsonCall):
     native = "sglang"
+    prompt_keys = ("input_ids", "input_embeds")
 
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)

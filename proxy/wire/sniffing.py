@@ -29,7 +29,7 @@ class Sniffer:
         self.size = 0
         self.labelled = labelled
         self._expects_stream = asked_to_stream or labelled is not None
-        self._is_blank = True
+        self.is_blank = True
         self._undecided = self._may_stream = True
 
     def rule_out_streams(self) -> None:
@@ -39,10 +39,10 @@ class Sniffer:
         """Whether there is something to pass on now: a stream, or blanks that keep a slow answer alive."""
         self.pieces.append(data)
         self.size += len(data)
-        if self._is_blank:
+        if self.is_blank:
             if data.isspace():
                 return True
-            self._is_blank = False
+            self.is_blank = False
         # A long first line is looked at when it is whole, and not with each of its pieces.
         if self._undecided and (len(self.pieces) <= _TELLING_BYTES or LF in data):
             self._look(b"".join(self.pieces))

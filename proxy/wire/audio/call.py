@@ -6,6 +6,7 @@ from typing import Self
 
 from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.evidence import Choice, Evidence, Finish
+from proxy.policy import Policy
 from proxy.prompt import Media
 from proxy.refusal import bad_request
 from proxy.usage import Usage
@@ -13,6 +14,7 @@ from proxy.wire import jsontext, prompts
 from proxy.wire.audio.form import Form
 from proxy.wire.audio.transcript import TranscriptStream, read_report, with_billed_usage
 from proxy.wire.call import Call
+from proxy.wire.edits import form_edits
 from proxy.wire.either import EitherStream
 from proxy.wire.fields import MAX_MODEL_NAME
 from proxy.wire.framing import Framer
@@ -46,8 +48,11 @@ class Transcription(Call):
             self._view = View.RUNNING if form.flag("stream_continuous_usage_stats") else View.TRAILER
 
     @classmethod
-    def inspect(cls, body: bytes, content_type: str) -> Self:
-        return cls(Form(body, content_type))
+    def inspect(cls, body: bytes, content_type: str, policy: Policy | None = None) -> Self:
+        form = Form(body, content_type)
+        if policy and (changes := form_edits(form, policy)):
+            form = Form(b"".join(form.edited(changes)), content_type)
+        return cls(form)
 
     def body(
         self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN

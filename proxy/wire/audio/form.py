@@ -5,6 +5,7 @@ of them read alike is accepted.
 """
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from proxy.refusal import Refusal, bad_request
@@ -74,14 +75,16 @@ class Form:
             raise bad_request(f"'{name}' must be true or false.", name)
         return value
 
-    def edited(self, changes: dict[str, bytes]) -> list[Piece]:
-        """The body with these fields set. Every other part keeps its bytes."""
+    def edited(self, changes: Mapping[str, bytes | None]) -> list[Piece]:
+        """The body with these fields set, or removed by None. Every other part keeps its bytes."""
         if not changes:
             return [self._body]
         view = memoryview(self._body)
         kept = [view[part.start : part.end] for part in self.parts if part.name not in changes]
         field = b'%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
-        added = [field % (self._delimiter, name.encode(), value) for name, value in changes.items()]
+        added = [
+            field % (self._delimiter, name.encode(), value) for name, value in changes.items() if value is not None
+        ]
         return [*kept, *added, view[self._end :]]
 
 

@@ -55,7 +55,7 @@ class Generation(JsonCall):
     def body(
         self, cap: int | None, inject_usage: bool, continuous_usage: bool, profile: Profile = UNKNOWN
     ) -> Sequence[Piece]:
-        changes = {} if cap is None else dict(self.cap_edits(cap, profile))
+        changes = self.edits(cap, profile)
         if self.stream and inject_usage:
             wanted = {"include_usage": b"true"} | ({"continuous_usage_stats": b"true"} if continuous_usage else {})
             own = jsontext.members(bytes(self.fields.raw("stream_options") or b"{}"))

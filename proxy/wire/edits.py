@@ -1,0 +1,49 @@
+"""Applying a tenant's policy to a request's body, before anything else reads it. Other values keep their bytes."""
+
+from proxy.policy import Action, Policy, Rules, writes
+from proxy.wire import jsontext
+from proxy.wire.audio.form import Form
+from proxy.wire.fields import Fields
+
+
+def edit_fields(fields: Fields, policy: Policy) -> None:
+    if policy.always or fields.mentions(policy.rules):
+        _edit(fields, policy.rules, policy.prefix)
+
+
+def form_edits(form: Form, policy: Policy) -> dict[str, bytes | None]:
+    """A form has no nesting and no types, so only plain values are set in it."""
+    changes: dict[str, bytes | None] = {}
+    for part in form.parts:
+        if isinstance(policy.rules.get(part.name.casefold()), Action):
+            changes[part.name] = None
+    for name in policy.always:
+        if isinstance(rule := policy.rules[name], bytes) and not rule.startswith((b"[", b"{", b"null")):
+            changes[name] = jsontext.utf8(jsontext.loads(rule)) if rule.startswith(b'"') else rule
+    return changes
+
+
+def _edit(fields: Fields, rules: Rules, prefix: str) -> bool:
+    """Whether anything was changed."""
+    names = [name for name, rule in rules.items() if fields.mentions((name.casefold(),)) or writes(rule)]
+    changed = False
+    for name in names:
+        rule = rules[name]
+        if isinstance(rule, dict):
+            section = fields.section(name) if fields.holds_object(name) or writes(rule) else None
+            if not (section and _edit(section, rule, prefix)):
+                continue
+            fields.set(name, b"".join(section.edited({})))
+        elif rule is Action.MAKE_PRIVATE:
+            fields.set(name, _private(fields.value(name), prefix))
+        else:
+            fields.set(name, None if rule is Action.REMOVE else rule)
+        changed = True
+    return changed
+
+
+def _private(value: object, prefix: str) -> bytes | None:
+    """SGLang takes a list, with a value for each prompt."""
+    if type(value) is list:
+        return jsontext.dumps([f"{prefix}{each if type(each) is str else ''}" for each in value])
+    return jsontext.dumps(prefix + value) if value and type(value) is str else None
