@@ -1,6 +1,5 @@
 """Answering a management request: find its route, check its key, read its input, call the operation."""
 
-import logging
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,15 +16,14 @@ from proxy.admin.route import Route
 from proxy.admin.routes import ROUTES
 from proxy.admin.session import Session
 from proxy.admin.views import Configured, as_json, checked
+from proxy.billing.exports import json_of
 from proxy.config import LONGEST_NAME, is_name
 from proxy.directory import DirectoryStore
-from proxy.ledger import LedgerError, TooMuch
+from proxy.endpoints.ledger_errors import refusing_ledger_errors
 from proxy.refusal import Refusal, bad_request
 from proxy.relay.incoming import read_body
 from proxy.services import Services
 from proxy.wire.dialects import OPENAI
-
-log = logging.getLogger(__name__)
 
 LARGEST_BODY_BYTES = 256 << 10
 _DEEPEST_BODY = 16
@@ -42,12 +40,8 @@ class ManagementApi:
         if (request.method, request.path) == ("GET", "/openapi.json"):
             return web.Response(body=document(), content_type="application/json")
         try:
-            return await self._answer(request)
-        except TooMuch as error:
-            refusal = bad_request(str(error))
-        except LedgerError as error:
-            log.error("cannot answer a management request: %s", error)
-            refusal = Refusal(503, "ledger_unavailable", "The ledger cannot be read just now.", retry_after_ms=5000)
+            with refusing_ledger_errors():
+                return await self._answer(request)
         except Refusal as error:
             refusal = error
         headers = OPENAI.refusal_headers(refusal, 0) | _NO_STORE
@@ -139,4 +133,4 @@ def _response(answer: object) -> web.StreamResponse:
     if isinstance(answer, web.StreamResponse):
         return answer
     headers = _NO_STORE | ({"ETag": f'"{answer.etag}"'} if isinstance(answer, Configured) else {})
-    return web.Response(body=msgspec.json.encode(as_json(answer)), content_type="application/json", headers=headers)
+    return web.Response(body=json_of(as_json(answer)), content_type="application/json", headers=headers)

@@ -3,7 +3,7 @@
 A GET needs any admin key, and every other method an owner's.
 """
 
-from proxy.admin import audit, credit, keys, limits, plans, tenants, upstreams, webhooks
+from proxy.admin import audit, credit, keys, limits, overview, plans, records, statements, tenants, upstreams, webhooks
 from proxy.admin.organization import api_keys, audit_logs, projects, spending, usage
 from proxy.admin.route import Route
 
@@ -30,6 +30,18 @@ ROUTES = [
     Route("GET", f"{_TENANT}/balance", credit.get_balance),
     Route("GET", f"{_TENANT}/credits", credit.list_credits),
     Route("POST", f"{_TENANT}/credits", credit.add_credit),
+    Route("GET", f"{_TENANT}/statements", statements.list_tenant_months),
+    Route("GET", f"{_TENANT}/statements/{{month}}", statements.get_statement),
+    Route("GET", f"{_TENANT}/statements/{{month}}/records", statements.export_statement_records),
+    Route("GET", f"{_OURS}/statements", statements.list_months),
+    Route("GET", f"{_OURS}/statements/{{month}}", statements.list_statements),
+    Route("POST", f"{_OURS}/statements/{{month}}/close", statements.close_month),
+    Route("GET", f"{_OURS}/records", records.feed_records),
+    Route("GET", f"{_OURS}/records/{{id}}", records.find_records),
+    Route("GET", f"{_OURS}/requests", records.search_records),
+    Route("GET", f"{_OURS}/usage", overview.usage_over_time),
+    Route("GET", f"{_OURS}/usage/top", overview.top_usage),
+    Route("GET", f"{_OURS}/refusals", overview.count_refusals),
     Route("GET", f"{_OURS}/webhooks", webhooks.list_webhooks),
     Route("GET", f"{_OURS}/webhooks/{{name}}/events", webhooks.list_deliveries),
     Route("POST", f"{_OURS}/webhooks/{{name}}/events/{{id}}/resend", webhooks.resend),

@@ -25,7 +25,7 @@ from proxy.refusal import Refusal
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 
-_USUAL_FILE = Path("config.yaml")
+USUAL_FILE = Path("config.yaml")
 
 set_option = click.option(
     "--set",
@@ -43,10 +43,10 @@ def common_options(command: F) -> F:
 
 
 def settings_at(path: Path | None, data_dir: Path | None, read: Callable[[Path], Config] = load) -> Config:
-    if path is None and not _USUAL_FILE.exists():
+    if path is None and not USUAL_FILE.exists():
         raise click.UsageError("Give the server's config file with --config. `tallygate init` writes one.")
     try:
-        config = read(path or _USUAL_FILE)
+        config = read(path or USUAL_FILE)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     return config.model_copy(update={"data_dir": data_dir.absolute()}) if data_dir else config

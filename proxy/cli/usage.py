@@ -1,12 +1,9 @@
-"""`tallygate usage`: reports from the ledger, whether or not the server is running.
-
-Standard output holds the report and nothing else. Notes and progress go to standard error.
-"""
+"""`tallygate usage`: reports from the ledger, whether or not the server is running."""
 
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -19,15 +16,16 @@ import click
 
 from proxy.cli.options import storage_settings
 from proxy.cli.report import periods, views
-from proxy.cli.report.formats import FORMATS, printable
+from proxy.cli.report.formats import FORMATS
+from proxy.cli.report.output import LINES_A_WRITE, note, write
 from proxy.config import ConfigError
 from proxy.ledger import ArchiveError, LedgerError, Reader, Selection, Snapshot
 from proxy.ledger.calendar import local_time
-from proxy.ledger.sums import END_OF_TIME_MS, QUARTER_MS
+from proxy.ledger.sums import DETAILS, END_OF_TIME_MS, QUARTER_MS
 from proxy.usage import Record
 
 _GROUPS = (*views.NAMES, *views.UNITS)
-_LINES_A_WRITE = 500
+_MOST_FOUND = 1000  # a client may send one x-request-id with every request
 _LONG_EXPORT_ROWS = 20_000
 
 
@@ -43,6 +41,8 @@ class Options:
     key: Sequence[str]
     model: Sequence[str]
     upstream: Sequence[str]
+    user: Sequence[str]
+    tag: Sequence[str]
     records: bool
     id: str | None
     drift: bool
@@ -69,8 +69,10 @@ def _groups(_context: click.Context, _option: click.Parameter, values: Sequence[
 @click.option("--key", multiple=True, metavar="KEY_ID", help="Only the key with this fingerprint.")
 @click.option("--model", multiple=True, help="Only this model.")
 @click.option("--upstream", multiple=True, help="Only this upstream.")
+@click.option("--user", multiple=True, help="Only this end user.")
+@click.option("--tag", multiple=True, help="Only requests with this tag.")
 @click.option("--records", is_flag=True, help="One row for each request, oldest first.")
-@click.option("--id", metavar="ID", help="The one record with this x-tallygate-id.")
+@click.option("--id", metavar="ID", help="By x-tallygate-id, the server's id, or the client's x-request-id.")
 @click.option("--drift", is_flag=True, help="The audit: each server's counts beside our recount.")
 @click.option("--local", is_flag=True, help="Read this replica's file, not PostgreSQL.")
 @click.option("--format", type=click.Choice(list(FORMATS), case_sensitive=False), default="table", show_default=True)
@@ -86,14 +88,14 @@ def command(**given: Any) -> None:
         reader = Reader(data_dir, None if options.local else config.ledger.postgres)
         with closing(reader), reader.snapshot() as snapshot:
             if not snapshot.exists:
-                _note(f"There is no ledger in {data_dir.absolute()}: nothing has been served from there.")
+                note(f"There is no ledger in {data_dir.absolute()}: nothing has been served from there.")
             elif not options.drift:
                 for hint in _unknown_names(snapshot, selection):
-                    _note(hint)
+                    note(hint)
             view = _view(snapshot, selection, options, zone)
             if options.format == "table" and options.id is None:
-                _note(_heading(selection, zone, None if options.drift else config.currency))
-            _write(FORMATS[options.format](*view))
+                note(_heading(selection, zone, None if options.drift else config.currency))
+            write(FORMATS[options.format](*view))
     except ArchiveError as error:
         raise click.ClickException(f"{error} --local reads this replica's records alone.") from error
     except (ConfigError, LedgerError) as error:
@@ -103,6 +105,8 @@ def command(**given: Any) -> None:
 def _unknown_names(snapshot: Snapshot, selection: Selection) -> Iterator[str]:
     """A mistyped filter gives the same report as an idle tenant does."""
     for column, names in selection.only.items():
+        if column in DETAILS:  # there may be millions
+            continue
         in_period = snapshot.totals(Selection(selection.since_ms, selection.until_ms, {column: names}), [column])
         if idle := [name for name in names if (name,) not in in_period]:
             known = [name for (name,) in snapshot.totals(Selection(), [column])]
@@ -118,8 +122,8 @@ def _check_combination(options: Options) -> None:
         raise click.UsageError(f"{chosen[0]} and {chosen[1]} are different reports. Choose one.")
     if options.period is not None and (options.since is not None or options.until is not None):
         raise click.UsageError("Give --period, or --since and --until, but not both.")
-    if options.drift and (options.tenant or options.key):
-        raise click.UsageError("The audit is kept by upstream and model, not by tenant or key.")
+    if options.drift and (options.tenant or options.key or options.user or options.tag):
+        raise click.UsageError("The audit is kept by upstream and model, not by tenant or key, user or tag.")
 
 
 def _selection(options: Options, zone: tzinfo) -> Selection:
@@ -142,6 +146,7 @@ def _selection(options: Options, zone: tzinfo) -> Selection:
             "for a whole day or month, use --period 2026-12-01 or --period 2026-12."
         )
     only = {"tenant": options.tenant, "key_id": options.key, "model": options.model, "upstream": options.upstream}
+    only |= {"user": options.user, "tag": options.tag}
     return Selection(since, until, {column: names for column, names in only.items() if names})
 
 
@@ -152,16 +157,23 @@ def _view(snapshot: Snapshot, selection: Selection, options: Options, zone: tzin
     if options.id is not None:
         if record := snapshot.record(options.id.strip()):
             return views.one_record(record, for_people=for_people)
+        found = snapshot.with_id(options.id.strip(), selection, _MOST_FOUND)
+        if found.has_more:
+            note(f"These are the newest {_MOST_FOUND:,} records with that id. --since and --until find others.")
+        if len(found.records) == 1:
+            return views.one_record(found.records[0], for_people=for_people)
+        if found.records:
+            return views.records(found.records[::-1], for_people=for_people)
         hint = f"{retention}." if dropped else "A request has one once it ends, unless the proxy refused it."
         raise click.ClickException(f"No record has the id {options.id!r}. {hint}")
     if options.drift:
         return views.drift(snapshot, selection, for_people=for_people)
     if options.records:
         if selection.since_ms < dropped:
-            _note(f"{retention}. Their totals are kept.")
+            note(f"{retention}. Their totals are kept.")
         return views.records(_export(snapshot, selection), for_people=for_people)
     if any(edge < dropped and edge % QUARTER_MS for edge in (selection.since_ms, selection.until_ms)):
-        _note(f"{retention}, so times before that are rounded up to a quarter hour.")
+        note(f"{retention}, so times before that are rounded up to a quarter hour.")
     return views.totals(snapshot, selection, options.by or ("tenant", "model"), zone, for_people=for_people)
 
 
@@ -172,25 +184,12 @@ def _export(snapshot: Snapshot, selection: Selection) -> Iterator[Record]:
     records = snapshot.records(selection)
     with click.progressbar(length=expected, label="Exporting", file=sys.stderr, hidden=not shown, show_pos=True) as bar:
         done = 0
-        while page := list(islice(records, _LINES_A_WRITE)):
+        while page := list(islice(records, LINES_A_WRITE)):
             yield from page
             bar.update(len(page))
             done += len(page)
             if done == _LONG_EXPORT_ROWS:
                 os.nice(10)  # a server on this machine comes first
-
-
-def _write(lines: Iterable[str]) -> None:
-    rest = iter(lines)
-    while text := "".join(islice(rest, _LINES_A_WRITE)):
-        try:
-            sys.stdout.buffer.write(text.encode())
-            sys.stdout.buffer.flush()
-        except OSError as error:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
-            if isinstance(error, BrokenPipeError):  # as with `| head`
-                sys.exit(0)
-            raise click.ClickException(f"Cannot write the report: {error.strerror}.") from error
 
 
 def _heading(selection: Selection, zone: tzinfo, currency: str | None) -> str:
@@ -201,7 +200,3 @@ def _heading(selection: Selection, zone: tzinfo, currency: str | None) -> str:
 
 def _moment(time_ms: int, zone: tzinfo) -> str:
     return f"{local_time(time_ms, zone):%Y-%m-%d %H:%M %Z}"
-
-
-def _note(text: str) -> None:
-    click.echo(printable(text), err=True)

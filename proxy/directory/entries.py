@@ -102,6 +102,14 @@ class Drain(Entry, frozen=True, kw_only=True):
     kind = "drain"
 
 
+class MonthClosed(Entry, frozen=True, kw_only=True):
+    """Named by the month, for the audit log. The ledger holds the closing itself."""
+
+    kind = "closing"
+
+    forced: bool
+
+
 KINDS: dict[str, type[Entry]] = {each.kind: each for each in Entry.__subclasses__()}
 
 E = TypeVar("E", bound=Entry)

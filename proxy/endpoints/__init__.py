@@ -6,7 +6,7 @@ from typing import TypeAlias
 from aiohttp import web
 
 from proxy.caller import Caller
-from proxy.endpoints import about_a_model, balance, limits, models, ollama, stored, usage_api
+from proxy.endpoints import about_a_model, balance, limits, models, ollama, statements, stored, usage_api
 from proxy.services import Services
 
 Endpoint: TypeAlias = Callable[[web.BaseRequest, Caller, Services], Awaitable[web.StreamResponse]]
@@ -26,5 +26,7 @@ BY_NAME: dict[str, Endpoint] = {
     "transcriptions_usage": usage_api.audio_transcriptions,
     "costs": usage_api.costs,
     "limits": limits.limits,
+    "statements": statements.own_statements,
+    "records": statements.own_records,
     "balance": balance.balance,
 }

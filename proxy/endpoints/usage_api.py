@@ -4,28 +4,26 @@ A page is summed and encoded off the loop, and holds at most MAX_RESULTS results
 """
 
 import json
-import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.endpoints import usage_query
+from proxy.endpoints.ledger_errors import refusing_ledger_errors
 from proxy.endpoints.usage_query import COLUMNS, CONSTANTS, COST_WIDTHS, USAGE_WIDTHS, Query, Width
-from proxy.ledger import LedgerError, Selection, Snapshot, TooMuch, Totals
+from proxy.ledger import Selection, Snapshot, Totals
 from proxy.ledger.calendar import buckets, next_start
-from proxy.refusal import Refusal, bad_request
+from proxy.ledger.sums import DETAILS
 from proxy.services import Services
 from proxy.usage import money
-
-log = logging.getLogger(__name__)
 
 MAX_RESULTS = 20_000
 
@@ -97,44 +95,48 @@ async def costs(request: web.BaseRequest, caller: Caller, services: Services) ->
 
 async def _answer(report: _Report, request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
     query = usage_query.parse(request.query.items(), caller, report.widths)
-    try:
+    with refusing_ledger_errors():
         body = await services.ledger.report(caller.tenant, partial(_page, report, query, services.config))
-    except TooMuch as error:
-        raise bad_request(str(error)) from error
-    except LedgerError as error:
-        log.error("cannot answer a usage query: %s", error)  # its paths and hosts are not for tenants
-        raise Refusal(503, "ledger_unavailable", "The ledger cannot be read just now.", retry_after_ms=5000) from error
     return web.Response(body=body, content_type="application/json", headers={"Cache-Control": "no-store"})
 
 
 def _page(report: _Report, query: Query, config: Config, snapshot: Snapshot) -> bytes:
     until = query.until_ms or next_start(time.time_ns() // 10**6, query.unit, config.zone)
     data: list[dict[str, object]] = []
-    room, reached = MAX_RESULTS, query.since_ms
+    room, reached, after = MAX_RESULTS, query.since_ms, query.after
     for start, end in islice(buckets(query.since_ms, until, query.unit, config.zone), query.limit):
-        results = _results(report, query, config, snapshot, Selection(start, end, query.only))
-        if len(results) > room:
+        groups = list(islice(_groups(report, query, snapshot, Selection(start, end, query.only), after), room + 1))
+        if len(groups) > room and data:
             break
-        room, reached = room - len(results), end
+        results = [_result(report, query, config, *group) for group in groups[:room]]
         data.append({"object": "bucket", "start_time": start // 1000, "end_time": end // 1000, "results": results})
-    next_page = usage_query.cursor(reached) if reached < until else None
+        if len(groups) > room:  # this bucket goes on in the next page
+            after = groups[room - 1][0]
+            break
+        room, reached, after = room - len(results), end, ()
+    next_page = usage_query.cursor(reached, after) if reached < until else None
     return _ENCODER.encode({"object": "page", "data": data, "has_more": next_page is not None, "next_page": next_page})
 
 
-def _results(report: _Report, query: Query, config: Config, snapshot: Snapshot, bucket: Selection) -> list[msgspec.Raw]:
-    named = [field for field in query.group_by if field in COLUMNS]
-    by = [*(COLUMNS[field] for field in named), *(["endpoint"] if report.kind else [])]
-    groups: dict[tuple[str, ...], Totals] = defaultdict(Totals)
-    for key, sums in snapshot.totals(bucket, by, MAX_RESULTS).items():
-        if report.kind is None or report.kind == _kind_of(key[-1]):
-            groups[key[: len(named)]].add(sums)
-    common = {"object": report.result_type, **dict.fromkeys(report.fields)}
-    common |= {field: CONSTANTS[field] for field in query.group_by if field in CONSTANTS}
-    results = (
-        {**common, **report.amounts(groups[key], config), **dict(zip(named, map(_string, key), strict=True))}
-        for key in sorted(groups)
-    )
-    return [msgspec.Raw(_ENCODER.encode(result)) for result in results]
+def _groups(
+    report: _Report, query: Query, snapshot: Snapshot, bucket: Selection, after: Sequence[str]
+) -> Iterator[tuple[tuple[str, ...], Totals]]:
+    by = [COLUMNS[field] for field in query.group_by if field in COLUMNS]
+    if report.kind:
+        endpoints = [name for (name,) in snapshot.totals(bucket, ["endpoint"]) if _kind_of(name) == report.kind]
+        if not endpoints:
+            return iter(())
+        bucket = replace(bucket, only={**bucket.only, "endpoint": endpoints})
+    return snapshot.each_total(bucket, by, after)
+
+
+def _result(report: _Report, query: Query, config: Config, key: Sequence[str], sums: Totals) -> msgspec.Raw:
+    result: dict[str, object] = {"object": report.result_type, **dict.fromkeys(report.fields)}
+    result |= {field: CONSTANTS[field] for field in query.group_by if field in CONSTANTS}
+    result |= report.amounts(sums, config)
+    for field, name in zip((field for field in query.group_by if field in COLUMNS), key, strict=True):
+        result[field] = _string(name) if name or COLUMNS[field] not in DETAILS else None
+    return msgspec.Raw(_ENCODER.encode(result))
 
 
 def _kind_of(endpoint: str) -> str:

@@ -3,9 +3,14 @@
 Whose records are read is settled here, last, from the caller: a parameter can narrow that and never widen it.
 """
 
+import base64
+import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+
+import msgspec
 
 from proxy.caller import Caller
 from proxy.ledger.calendar import Unit
@@ -15,9 +20,9 @@ MAX_FILTER_VALUES = 200
 
 # The API's fields that are the ledger's columns. A line item is a model.
 COLUMNS = {"project_id": "tenant", "api_key_id": "key_id", "model": "model", "line_item": "model"}
+COLUMNS |= {"user_id": "user", "tag": "tag"}
 # And those that are the same for every request here.
 CONSTANTS: dict[str, str | bool | None] = {
-    "user_id": None,
     "batch": False,
     "service_tier": "default",
     "api_source": "unlabeled",
@@ -25,7 +30,8 @@ CONSTANTS: dict[str, str | bool | None] = {
     "model_family": None,
 }
 _FILTERS = {"project_ids": "tenant", "api_key_ids": "key_id", "models": "model", "line_items": "model"}
-_NEVER_MATCH = ("user_ids", "model_families")
+_FILTERS |= {"user_ids": "user", "tags": "tag"}
+_NEVER_MATCH = ("model_families",)
 _SINGLE = ("start_time", "end_time", "bucket_width", "limit", "page", "batch", "api_source")
 _LAST_SECOND = 10**10 - 1
 
@@ -49,10 +55,12 @@ class Query:
     limit: int
     group_by: list[str]
     only: Mapping[str, Collection[str]]
+    after: Sequence[str] = ()  # the last group that the page before had of this one's first bucket
 
 
-def cursor(time_ms: int) -> str:
-    return f"page_{time_ms // 1000}"
+def cursor(time_ms: int, after: Sequence[str] = ()) -> str:
+    within = base64.urlsafe_b64encode(json.dumps(after).encode()).decode().rstrip("=")
+    return f"page_{time_ms // 1000}" + (f"_{within}" if after else "")
 
 
 def parse(pairs: Iterable[tuple[str, str]], caller: Caller, widths: Mapping[str, Width]) -> Query:
@@ -62,20 +70,30 @@ def parse(pairs: Iterable[tuple[str, str]], caller: Caller, widths: Mapping[str,
         raise bad_request("start_time is required, in Unix seconds.", "start_time")
     start = _integer(single["start_time"], "start_time", 0, _LAST_SECOND)
     end = _integer(single["end_time"], "end_time", start + 1, _LAST_SECOND) if "end_time" in single else None
-    if page := single.get("page"):
-        if not re.fullmatch(r"page_[0-9]{1,10}", page):
-            raise bad_request("page must be the next_page of the page before.", "page")
-        start = max(start, int(page.removeprefix("page_")))
     width = widths[_choice(single.get("bucket_width", "1d"), "bucket_width", widths)]
     fields = [field for value in given.get("group_by", ()) for field in value.split(",")]
+    group_by = [_choice(field, "group_by", [*COLUMNS, *CONSTANTS]) for field in dict.fromkeys(fields)]
+    page_start, after = _page(single.get("page") or "page_0", sum(field in COLUMNS for field in group_by))
     return Query(
-        since_ms=start * 1000,
+        since_ms=max(start, page_start) * 1000,
         until_ms=None if end is None else end * 1000,
         unit=width.unit,
         limit=_integer(single.get("limit", str(width.default_limit)), "limit", 1, width.max_limit),
-        group_by=[_choice(field, "group_by", [*COLUMNS, *CONSTANTS]) for field in dict.fromkeys(fields)],
+        group_by=group_by,
         only=_only(given, single, caller),
+        after=after,
     )
+
+
+def _page(text: str, names: int) -> tuple[int, list[str]]:
+    if found := re.fullmatch(r"page_([0-9]{1,10})(?:_([\w-]+))?", text):
+        with suppress(ValueError, RecursionError):
+            after = (
+                msgspec.convert(json.loads(base64.urlsafe_b64decode(f"{found[2]}==")), list[str]) if found[2] else []
+            )
+            if len(after) in (0, names):
+                return int(found[1]), after
+    raise bad_request("page must be the next_page of the page before.", "page")
 
 
 def _gather(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -106,6 +124,8 @@ def _only(given: Mapping[str, list[str]], single: Mapping[str, str], caller: Cal
         narrow("tenant", ())
     if not caller.admin:
         narrow("tenant", [caller.tenant])
+    if caller.user:
+        narrow("user", [caller.user])
     return only
 
 

@@ -15,3 +15,11 @@ class Damaged(LedgerError):
 
 class TooMuch(LedgerError):
     """A query would pass its bound on time or size, or too many are waiting."""
+
+
+class UnknownPlace(LedgerError):
+    """The record at which a page ended is not where it was."""
+
+
+class Incomplete(LedgerError):
+    """Records of a month have yet to arrive."""

@@ -14,6 +14,7 @@ from proxy.ledger.backlog import Backlog
 from proxy.ledger.errors import ArchiveError, TooMuch
 from proxy.ledger.queries import QueryPool
 from proxy.ledger.reader import Reader, archive_at
+from proxy.ledger.refusals import RefusalCounter
 from proxy.ledger.shipper import Shipper
 from proxy.ledger.snapshot import Snapshot
 from proxy.ledger.sums import END_OF_TIME_MS
@@ -42,6 +43,7 @@ class Ledger:
         self._config = Config.model_construct(data_dir=config.data_dir, ledger=config.ledger)  # the rest is reloaded
         self._max_backlog = config.ledger.max_backlog
         self._backlog = Backlog()
+        self.refusals = RefusalCounter(self._config)
         self._writer: Writer | None = None
         self._shipper: Shipper | None = None
         # Apart, so that reports never keep a tenant's first request waiting.
@@ -56,6 +58,7 @@ class Ledger:
         await asyncio.to_thread(self._open, asyncio.get_running_loop())
 
     async def close(self) -> None:
+        await self.refusals.close()
         await asyncio.to_thread(self._close)
 
     def write(self, record: Record) -> None:
@@ -129,14 +132,18 @@ class Ledger:
         return await self.report(asker, lambda snapshot: snapshot.credit_spent(tenants, backlog))
 
     async def report(self, asker: str, question: Callable[[Snapshot], T]) -> T:
-        """Put a question to a snapshot, in a thread. No one asker can fill the queue."""
-        if self._reports[asker] >= MAX_REPORTS_EACH or self._reports.total() >= MAX_REPORTS:
-            raise Refusal(429, "rate_limit_exceeded", "Too many usage queries are running.", retry_after_ms=1000)
+        """Put a question to a snapshot, in a thread."""
 
         def query(reader: Reader) -> T:
             with reader.snapshot(REPORT_SECONDS) as snapshot:
                 return question(snapshot)
 
+        return await self.read(asker, query)
+
+    async def read(self, asker: str, query: Callable[[Reader], T]) -> T:
+        """The same, for a query that takes its own snapshots. No one asker can fill the queue."""
+        if self._reports[asker] >= MAX_REPORTS_EACH or self._reports.total() >= MAX_REPORTS:
+            raise Refusal(429, "rate_limit_exceeded", "Too many usage queries are running.", retry_after_ms=1000)
         self._reports[asker] += 1
         try:
             return await self._report_pool.run(query)

@@ -15,6 +15,7 @@ from proxy.ledger.errors import LedgerError
 from proxy.ledger.shipper import archived_seq
 from proxy.ledger.snapshot import Snapshot
 from proxy.ledger.stores import InArchive, InFile, Loose
+from proxy.usage import UNLIMITED
 
 if TYPE_CHECKING:
     from proxy.ledger.archive import Archive
@@ -44,19 +45,24 @@ class Reader:
             self._archive.close()
 
     @contextmanager
-    def snapshot(self, seconds: float | None = None, *, local: bool = False) -> Iterator[Snapshot]:
-        """With PostgreSQL, every replica's records and what this file has yet to ship; else this file's."""
+    def snapshot(
+        self, seconds: float | None = None, *, local: bool = False, arrived_only: bool = False
+    ) -> Iterator[Snapshot]:
+        """With PostgreSQL, every replica's records and what this file has yet to ship; else this file's.
+
+        `arrived_only` leaves out what has yet to be shipped, and the checkpoints of dead processes.
+        """
         with file.explained(self._data_dir), ExitStack() as stack:
             db = self._connection()
             archive = None if local else self._archive
             if archive:  # before the file's, so that whatever it has from the file is in the file's snapshot too
                 stack.enter_context(archive.transaction(seconds, read_only=True))
-            if db is None:
+            if db is None or (archive and arrived_only):
                 yield Snapshot(InArchive(archive) if archive else None, None)
                 return
             _interrupt_after(db, seconds)
             # Before the snapshot: an owner that finished its requests and left during it was not interrupted.
-            dead = owners.dead_owners(db, self._data_dir)
+            dead = [] if arrived_only else owners.dead_owners(db, self._data_dir)
             db.execute("BEGIN")
             stack.callback(db.rollback)
             if archive:
@@ -65,6 +71,15 @@ class Reader:
             else:
                 totalled = InFile(db)
                 yield Snapshot(totalled, Loose(db, dead, totalled.through, file.last_seq(db, "audits")))
+
+    def arrived_through(self, seconds: float) -> int:
+        """No record will ever take a place before this one. Replicas commit out of order, so it waits for them."""
+        if self._archive is None:
+            return UNLIMITED
+        with self._archive.transaction(seconds):
+            self._archive.rows("SELECT await_arrivals()")
+            [(last, is_used)] = self._archive.rows("SELECT last_value, is_called FROM arrivals")
+        return int(last) if is_used else 0
 
     def _connection(self) -> sqlite3.Connection | None:
         """A file that was removed goes on answering until it is rebuilt."""

@@ -34,9 +34,10 @@ BATCH_ROWS = 2000
 # A request that is older than this has a checkpoint or a record in the file, unless it still waits for a server.
 UNWRITTEN_MS = 10_000
 
-_OLDEST_UNSHIPPED = """SELECT min(time_ms) FROM (
+OLDEST_CHECKPOINT = "SELECT min(json_extract(value, '$[1]')) FROM checkpoints"
+OLDEST_UNSHIPPED = f"""SELECT min(time_ms) FROM (
     SELECT time_ms FROM records NOT INDEXED WHERE seq > (SELECT seq FROM shipped WHERE name = 'records')
-    UNION ALL SELECT json_extract(value, '$[1]') FROM checkpoints)"""
+    UNION ALL {OLDEST_CHECKPOINT})"""
 
 
 def _insert(table: str) -> str:
@@ -142,7 +143,7 @@ class Shipper(threading.Thread):
     def _report_progress(self) -> None:
         """Tell whoever closes a month how far this replica's records are complete."""
         written_ms = time.time_ns() // 10**6 - UNWRITTEN_MS
-        oldest_ms = file.value(self._db, _OLDEST_UNSHIPPED)
+        oldest_ms = file.value(self._db, OLDEST_UNSHIPPED)
         complete_ms = written_ms if oldest_ms is None else min(oldest_ms, written_ms)
         stopped = self._stopping.is_set() and oldest_ms is None
         with self._archive.transaction(TRANSACTION_SECONDS):

@@ -10,16 +10,17 @@ import msgspec
 from msgspec.structs import replace
 
 from proxy.credit import CreditSpending
-from proxy.ledger import grouping, sums
+from proxy.ledger import digests, grouping, search, sums
+from proxy.ledger.digests import Digest
 from proxy.ledger.errors import TooMuch
+from proxy.ledger.months import Closing
 from proxy.ledger.rows import Row, joined_cost, original_name, row_record, stored_name
+from proxy.ledger.search import Place, RecordPage
 from proxy.ledger.stores import COLUMNS, Loose, Store, Totalled, by_time
 from proxy.ledger.sums import END_OF_TIME_MS, QUARTER_MS, Drift, Selection, Totals, began_in
 from proxy.usage import UNLIMITED, Record, Spending
 
 Groups = dict[tuple[str, ...], Totals]
-
-MAX_FOUND = 1000  # a client may send one x-request-id with every request
 
 _SPENT_BY = ("origin", "tally", "key_id", "model")
 
@@ -74,9 +75,10 @@ class Snapshot:
             if totals.requests:
                 yield _original(key), totals
 
-    def records(self, selection: Selection) -> Iterator[Record]:
+    def records(self, selection: Selection, *others: Selection) -> Iterator[Record]:
         """Oldest first. Reading them ends the snapshot, so ask this last."""
-        return map(row_record, by_time(*[store.export(selection) for store in self._stores]))
+        exports = [store.export(each) for each in (selection, *others) for store in self._stores]
+        return map(row_record, by_time(*exports))
 
     def record(self, record_id: str) -> Record | None:
         for store in self._stores:
@@ -84,29 +86,42 @@ class Snapshot:
                 return row_record(row)
         return None
 
-    def find(self, any_id: str, selection: Selection) -> list[Record]:
-        """The newest MAX_FOUND records that have this as our id, the server's or the client's."""
-        found: dict[str, Row] = {}
-        for store in self._stores:
-            for test in ("id = ?", store.with_outside_id("upstream_id"), store.with_outside_id("request_id")):
-                names, parameters = selection.names()
-                # The id is what narrows the search. "+ 0" and IS TRUE keep the other indexes out of it.
-                others = f"({began_in(selection.since_ms, selection.until_ms)} AND {names}) IS TRUE"
-                sql = f"SELECT {COLUMNS} FROM {store.records} WHERE {test} AND {others} ORDER BY time_ms + 0 DESC"
-                rows = store.rows(f"{sql} LIMIT {MAX_FOUND}", [stored_name(any_id), *parameters])
-                found.update((row[0], row) for row in rows)
-        return _newest(found.values(), MAX_FOUND)
+    def with_id(self, any_id: str, selection: Selection, limit: int, after: Place | None = None) -> RecordPage:
+        """Those that have this as our id, the server's or the client's, newest first."""
+        return search.with_id(self._stores, any_id, selection, limit, after)
 
-    def newest(self, selection: Selection, limit: int, before: tuple[int, str] | None = None) -> list[Record]:
-        """A page of records, newest first. `before` is the time and id of the last on the page before."""
-        time_ms, record_id = before or (selection.until_ms, "")
+    def newest(self, selection: Selection, limit: int, after: Place | None = None) -> RecordPage:
+        """Newest first. A page may be short, or empty, and still have more after it."""
+        return search.newest(self._stores, selection, limit, after)
+
+    def arrivals(self, through_seq: int, limit: int, after: Place | None = None) -> RecordPage:
+        """In the order of their arrival. `through_seq` is what Reader.arrived_through gave before this snapshot."""
+        if self._totalled is None:
+            return RecordPage([], after, False)
+        return search.arrivals(self._totalled, through_seq, limit, after)
+
+    def digests(self, selections: Sequence[Selection]) -> dict[str, Digest]:
+        """Each tenant's. It reads every selected record."""
+        return digests.digests(self._stores, selections)
+
+    def refusals(self, selection: Selection) -> Counter[str]:
+        """By cause, and selected by tenant alone. A quarter hour counts whole if the period has any of it."""
+        counts: Counter[str] = Counter()
         names, parameters = selection.names()
-        period = began_in(selection.since_ms, min(selection.until_ms, time_ms + 1))
-        where = f"{period} AND (time_ms < {time_ms:d} OR id < ?) AND {names}"
-        sql = f"WHERE {where} ORDER BY time_ms DESC, id DESC LIMIT {limit:d}"
-        parameters.insert(0, stored_name(record_id))
-        pages = (store.rows(f"SELECT {COLUMNS} FROM {store.records} {sql}", parameters) for store in self._stores)
-        return _newest((row for page in pages for row in page), limit)
+        since, until = selection.since_ms // QUARTER_MS * QUARTER_MS, sums.round_up(selection.until_ms, QUARTER_MS)
+        for period in (sums.totals_in(*tile) for tile in sums.cover(since, until)):
+            sql = f"SELECT cause, sum(requests) FROM refusal_totals WHERE {period} AND {names} GROUP BY cause"
+            counts.update({cause: int(count) for cause, count in self._shared(sql, *parameters)})
+        return counts
+
+    def closings(self) -> list[Closing]:
+        return [Closing(*row) for row in self._shared("SELECT * FROM closings ORDER BY month")]
+
+    def closed_statements(self, month: str, tenants: Sequence[str] | None = None) -> dict[str, str]:
+        """Each tenant's, as it was stored."""
+        names, parameters = Selection(only={} if tenants is None else {"tenant": tenants}).names()
+        rows = self._shared(f"SELECT tenant, document FROM statements WHERE month = ? AND {names}", month, *parameters)
+        return {original_name(tenant): document for tenant, document in rows}
 
     def drift(self, selection: Selection) -> dict[tuple[str, ...], Drift]:
         """The audit's findings for each upstream and model."""
@@ -147,6 +162,16 @@ class Snapshot:
             spent[record.tenant][record.credit_span] += record.cost_picos
         return dict(spent)
 
+    def credit_spent_late(self, month: str) -> dict[str, Counter[int]]:
+        """The part of `credit_spent` that is late, and on the statements of months after this one."""
+        spent: dict[str, Counter[int]] = defaultdict(Counter)
+        for store in self._stores:
+            sql = f"""SELECT tenant || '', credit_span, {sums.SUM_COST} FROM {store.records}
+                WHERE late_for > ? AND late_for <> '' AND credit_span > 0 GROUP BY 1, 2"""
+            for tenant, span, *cost in store.rows(sql, [month]):
+                spent[original_name(tenant)][span] += joined_cost(*map(int, cost))
+        return spent
+
     def credit_spending(
         self, tenant: str, tallies_since_ms: int, backlog: Sequence[Record], origin: str
     ) -> list[CreditSpending]:
@@ -172,6 +197,9 @@ class Snapshot:
             for tenant, span, tally, *cost in store.rows(sql, parameters):
                 yield original_name(tenant), span, original_name(tally), joined_cost(*map(int, cost))
 
+    def _shared(self, sql: str, *parameters: object) -> list[Row]:
+        return self._totalled.rows(sql, parameters) if self._totalled else []
+
     def _parts(self, selection: Selection, by: Sequence[str]) -> Iterator[grouping.Part]:
         since, until = (
             sums.round_up(edge, QUARTER_MS) if edge < self.dropped_before_ms else edge
@@ -195,10 +223,6 @@ def _groups(rows: Iterable[Row], by: Sequence[str]) -> Iterator[tuple[Row, Row]]
 
 def _original(key: Row) -> tuple[str, ...]:
     return tuple(map(original_name, key))
-
-
-def _newest(rows: Iterable[Row], limit: int) -> list[Record]:
-    return [row_record(row) for row in heapq.nlargest(limit, rows, key=itemgetter(1, 0))]
 
 
 def _spending(key: tuple[str, ...], totals: Totals) -> Spending:

@@ -31,6 +31,9 @@ class Store:
     # Joined to rows that have `tags`, this gives one row for each as `split.value`, or one blank if there are none.
     each_tag = """json_each('[' || replace(json_quote(tags), ',', '","') || ']') AS split"""
     bytewise = ""  # after a text, to sort it as Python does
+    whole_cost = """CASE cost_millions WHEN 0 THEN cost_millis * 1000000000 + cost_picos
+        ELSE printf('%d%09d%09d', cost_millions, cost_millis, cost_picos) END"""
+    json_lines = "group_concat(json_array({}), char(10))"  # an aggregate: for each row, these texts as compact JSON
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         raise NotImplementedError
@@ -42,6 +45,14 @@ class Store:
     def with_outside_id(self, column: str) -> str:
         """A condition on `records` with one parameter, for `request_id` or `upstream_id`."""
         return f"{column} = ? AND {column} <> ''"
+
+    def time_after(self, count: int, selection: Selection, *, newest_first: bool = False) -> int | None:
+        """The time that a search for the selection reaches after this many records, or None if it ends before."""
+        indexed = {"tenant": selection.only["tenant"]} if len(selection.only.get("tenant", ())) == 1 else {}
+        names, parameters = Selection(only=selection.only if selection.only_late else indexed).names()
+        sql = f"""SELECT time_ms FROM {self.records} WHERE {began_in(selection.since_ms, selection.until_ms)}
+            AND {names} ORDER BY time_ms {"DESC" if newest_first else ""} LIMIT 1 OFFSET {count:d}"""
+        return next((int(row[0]) for row in self.rows(sql, parameters)), None)
 
     def export(self, selection: Selection) -> Iterator[Row]:
         """The selected records, oldest first, in constant memory."""
@@ -74,6 +85,8 @@ class InArchive(Totalled):
     credit_totals = "credit_totals"
     each_tag = "regexp_split_to_table(tags, ',') AS split (value)"
     bytewise = ' COLLATE "C"'
+    whole_cost = "cost_millions::numeric * 1000000000000000000 + cost_millis * 1000000000 + cost_picos"
+    json_lines = "string_agg(array_to_json(ARRAY[{}])::text, chr(10))"
 
     def __init__(self, archive: "Archive") -> None:
         self._archive = archive

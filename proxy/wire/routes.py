@@ -65,6 +65,8 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("GET", "/v1/organization/usage/audio_transcriptions"): Free("transcriptions_usage"),
     ("GET", "/v1/organization/costs"): Free("costs"),
     ("GET", "/v1/tallygate/limits"): Free("limits"),
+    ("GET", "/v1/tallygate/records"): Free("records"),
+    ("GET", "/v1/tallygate/statements"): Free("statements"),
 }
 
 # Routes that an operator may list in `passthrough` instead.
@@ -85,6 +87,7 @@ OVERRIDABLE_ROUTES: dict[tuple[str, str], Metered | Free] = {
 # Routes that end in a name or an id. Their endpoints read the rest of the path, and never forward it unchecked.
 PREFIXED_ROUTES: dict[tuple[str, str], Free] = {
     ("GET", "/v1/models/"): Free("model"),
+    ("GET", "/v1/tallygate/statements/"): Free("statements"),
     ("GET", "/v1/responses/"): Free("stored_response"),
     ("POST", "/v1/responses/"): Free("stored_response"),
     ("DELETE", "/v1/responses/"): Free("stored_response"),

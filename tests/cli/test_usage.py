@@ -54,7 +54,9 @@ def test_a_record_has_the_contract_s_fields(data, usage):
         '"endpoint":"/v1/chat/completions","stream":true,"status":200,"outcome":"completed","prompt_tokens":10,'
         '"completion_tokens":5,"cached_tokens":0,"reasoning_tokens":0,"prompt_source":"upstream",'
         '"completion_source":"tokenizer","reported_prompt_tokens":null,"reported_completion_tokens":0,"reason":"zero",'
-        '"cost":0.000000000001,"ttft_ms":null,"duration_ms":0,"audio_seconds":1.5}\n'
+        '"cost":0.000000000001,"ttft_ms":null,"duration_ms":0,"audio_seconds":1.5,"user":null,"tags":[],'
+        '"requested_model":null,"request_id":null,"upstream_id":null,"queue_ms":0,"input_price":null,'
+        '"cached_input_price":null,"output_price":null,"audio_price":null,"late_for":null}\n'
     )
 
 

@@ -190,8 +190,24 @@ def test_a_page_ends_early_rather_than_pass_its_bound(tmp_path, monkeypatch):
     fill(tmp_path, [at(day * DAY, model=str(n)) for day, models in enumerate([3, 2, 1, 6]) for n in range(models)])
     page = page_of(tmp_path, usage_api._COSTS, group_by="line_item")
     assert ([len(bucket["results"]) for bucket in page["data"]], page["has_more"]) == ([3, 2], True)
-    with pytest.raises(TooMuch, match="too large"):
-        page_of(tmp_path, usage_api._COSTS, group_by="line_item", page=page["next_page"])
+    later = []
+    while page["has_more"] and len(later) < 3:
+        page = page_of(tmp_path, usage_api._COSTS, group_by="line_item", page=page["next_page"])
+        later.append([[result["line_item"] for result in bucket["results"]] for bucket in page["data"]][:1])
+    assert later == [[["0"]], [list("01234")], [["5"]]]  # a bucket that is too large for a page goes on in the next
+
+
+def test_usage_is_grouped_and_filtered_by_user_and_tag(tmp_path):
+    fill(tmp_path, [at(0, user="ann", tags=("a", "b")), at(0, user="ann"), at(0, user="bob", tags=("a",)), at(0)])
+
+    def requests(field, **parameters):
+        results = page_of(tmp_path, usage_api._COMPLETIONS, group_by=field, **parameters)["data"][0]["results"]
+        return {result[field]: result["num_model_requests"] for result in results}
+
+    assert requests("user_id") == {None: 1, "ann": 2, "bob": 1}
+    assert requests("tag") == {None: 2, "a": 2, "b": 1}
+    assert requests("user_id", tags="a") == {"ann": 1, "bob": 1}
+    assert requests("tag", user_ids="bob") == {"a": 1}
 
 
 def test_transcriptions_are_reported_in_seconds(tmp_path):

@@ -21,6 +21,7 @@ class UsageParameters(Section):
     group_by: Filter | None = None
     project_ids: Filter | None = None
     user_ids: Filter | None = None
+    tags: Filter | None = None
     api_key_ids: Filter | None = None
     models: Filter | None = None
     limit: PageSize | None = None

@@ -21,7 +21,7 @@ class Exact(str):
     __slots__ = ()
 
 
-Cell = str | int | None
+Cell = str | int | tuple[str, ...] | None
 Row = Sequence[Cell]
 
 _ROWS_THAT_SET_WIDTHS = 1000
@@ -79,6 +79,8 @@ def comma_separated(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str
 def _csv_cell(cell: Cell) -> Cell:
     if type(cell) is bool:
         return "true" if cell else "false"
+    if isinstance(cell, tuple):
+        cell = ",".join(cell)
     if type(cell) is not str:
         return cell
     text = printable(cell)
@@ -108,6 +110,8 @@ def _table_cell(cell: Cell) -> str:
         return "-"
     if isinstance(cell, bool):
         return "yes" if cell else "no"
+    if isinstance(cell, tuple):
+        return printable(",".join(cell))
     return printable(cell) if isinstance(cell, str) else f"{cell:,}"
 
 

@@ -1,30 +1,29 @@
 """The columns and rows of each report. The names of the columns are a contract with users' scripts."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import tzinfo
-from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from proxy.billing.exports import DECIMALS, ExportedRecord, decimal, exported
 from proxy.cli.report.formats import Cell, Exact, Row
-from proxy.ledger import Selection, Snapshot, Totals
+from proxy.ledger import Selection, Snapshot, TooMuch, Totals
 from proxy.ledger.calendar import Unit, buckets, local_time
 from proxy.usage import Record
 
-NAMES = {"tenant": "tenant", "key": "key_id", "model": "model", "upstream": "upstream", "endpoint": "endpoint"}
+NAMES = {"tenant": "tenant", "key": "key_id"} | {
+    name: name for name in ("model", "upstream", "endpoint", "user", "tag")
+}
 UNITS: tuple[Unit, ...] = ("hour", "day", "month")
 
 _TOKENS = ("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens")
-_RECORD = (
-    *("id", "time", "tenant", "key_id", "model", "upstream", "endpoint", "stream", "status", "outcome", *_TOKENS),
-    *("prompt_source", "completion_source", "reported_prompt_tokens", "reported_completion_tokens", "reason"),
-    *("cost", "ttft_ms", "duration_ms", "audio_seconds"),
-)
+_RECORD = ExportedRecord.__struct_fields__
+_RECORD_DECIMALS = [_RECORD.index(name) for name in DECIMALS]
 _BRIEF_RECORD = ("time", "id", "tenant", "model", "outcome", "prompt_tokens", "completion_tokens", "reason", "cost")
 _TOTALS = ("requests", *_TOKENS, "audio_seconds", "cost")
-_ZERO = Exact("0")
+_MOST_ROWS_IN_A_TABLE = 100_000  # it is laid out in memory
 _DRIFT = (
     *("upstream", "model", "samples", "differing"),
     *("reported_prompt_tokens", "recounted_prompt_tokens", "prompt_drift"),
@@ -49,8 +48,7 @@ def one_record(record: Record, *, for_people: bool) -> View:
     row = _record_row(record)
     if not for_people:
         return View(_RECORD, [row])
-    values = (None if cell is None else str(cell).lower() if type(cell) is bool else f"{cell!s}" for cell in row)
-    return View(("field", "value"), list(zip(_RECORD, values, strict=True)))
+    return View(("field", "value"), list(zip(_RECORD, map(_as_text, row), strict=True)))
 
 
 def totals(snapshot: Snapshot, selection: Selection, by: Sequence[str], zone: tzinfo, *, for_people: bool) -> View:
@@ -60,7 +58,10 @@ def totals(snapshot: Snapshot, selection: Selection, by: Sequence[str], zone: tz
     if not for_people:
         columns = (*_TOTALS, "recounted_tokens", "estimated_tokens", "recounted_share", "estimated_share")
         return View((*units, *names, *columns), ((*key, *_totals_row(sums)) for key, sums in groups))
-    return _totals_table([*units, *names], list(groups))
+    if len(listed := list(islice(groups, _MOST_ROWS_IN_A_TABLE + 1))) > _MOST_ROWS_IN_A_TABLE:
+        raise TooMuch("That is too many rows for a table. Use --format csv, json or jsonl.")
+    # Not the sum of the rows, which have a record under each of its tags.
+    return _totals_table([*units, *names], listed, snapshot.totals(selection).get((), Totals()))
 
 
 def drift(snapshot: Snapshot, selection: Selection, *, for_people: bool) -> View:
@@ -91,7 +92,7 @@ def _groups(
         periods = buckets(max(selection.since_ms, extent.start), min(selection.until_ms, extent.stop), units[0], zone)
     for since, until in periods:
         labels = [_label(since, unit, zone) for unit in units]
-        for key, sums in sorted(snapshot.totals(replace(selection, since_ms=since, until_ms=until), names).items()):
+        for key, sums in snapshot.each_total(replace(selection, since_ms=since, until_ms=until), names):
             yield (*labels, *key), sums
 
 
@@ -102,33 +103,18 @@ def _label(time_ms: int, unit: Unit, zone: tzinfo) -> str:
     return f"{local:%Y-%m-%d}" if unit == "day" else f"{local:%Y-%m}"
 
 
+def _as_text(cell: Cell) -> str | None:
+    if isinstance(cell, tuple):
+        return ",".join(cell) or None
+    return None if cell is None else str(cell).lower() if type(cell) is bool else f"{cell!s}"
+
+
 def _record_row(record: Record) -> Row:
-    seconds, milliseconds = divmod(record.time_ms, 1000)
-    return (
-        record.id,
-        f"{_utc_second(seconds)}.{milliseconds:03d}Z",
-        record.tenant,
-        record.key_id,
-        record.model,
-        record.upstream,
-        record.endpoint,
-        record.stream,
-        record.status,
-        record.outcome,
-        record.prompt_tokens,
-        record.completion_tokens,
-        record.cached_tokens,
-        record.reasoning_tokens,
-        record.prompt_source,
-        record.completion_source,
-        record.reported_prompt_tokens,
-        record.reported_completion_tokens,
-        record.reason,
-        _decimal(record.cost_picos, 12),
-        record.ttft_ms,
-        record.duration_ms,
-        _decimal(record.audio_ms, 3),
-    )
+    row = list(astuple(exported(record)))
+    for index in _RECORD_DECIMALS:
+        if row[index] is not None:
+            row[index] = Exact(row[index])
+    return row
 
 
 def _counts(sums: Totals) -> Row:
@@ -141,11 +127,8 @@ def _totals_row(sums: Totals) -> Row:
     return *_counts(sums), _decimal(sums.audio_ms, 3), _decimal(sums.cost_picos, 12), *ours, *shares
 
 
-def _totals_table(keys: Sequence[str], groups: list[tuple[tuple[str, ...], Totals]]) -> View:
+def _totals_table(keys: Sequence[str], groups: list[tuple[tuple[str, ...], Totals]], whole: Totals) -> View:
     """With a grand total, the points of the costs in line, and audio only if there was any."""
-    whole = Totals()
-    for _, sums in groups:
-        whole.add(sums)
     if len(groups) > 1:
         groups.append((("(total)", *[""] * (len(keys) - 1)), whole))
     places = max([2, *(len(_decimal(sums.cost_picos, 12).partition(".")[2]) for _, sums in groups)])
@@ -162,16 +145,8 @@ def _totals_table(keys: Sequence[str], groups: list[tuple[tuple[str, ...], Total
     return View((*keys, *columns, "recounted", "estimated"), [row(*group) for group in groups])
 
 
-@lru_cache(maxsize=1)
-def _utc_second(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
-
-
 def _decimal(scaled: int, places: int) -> Exact:
-    if not scaled:
-        return _ZERO
-    digits = str(abs(scaled)).zfill(places + 1)
-    return Exact(f"{'-' if scaled < 0 else ''}{digits[:-places]}.{digits[-places:]}".rstrip("0").rstrip("."))
+    return Exact(decimal(scaled, places))
 
 
 def _fraction(part: int, whole: int) -> Exact:

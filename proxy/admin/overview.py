@@ -1,0 +1,126 @@
+"""Usage at a glance. All of it comes from totals, and a tenant sees only its own."""
+
+import heapq
+from itertools import islice
+from typing import Any, Literal
+
+import msgspec
+
+from proxy.admin.session import Session, forbidden, now_ms
+from proxy.admin.views import Seconds
+from proxy.billing.balances import amount
+from proxy.billing.records import Filters, selection_for
+from proxy.config import Section
+from proxy.config.parameters import PageSize, UnixSeconds
+from proxy.config.values import Text
+from proxy.ledger import Ledger, Selection, Snapshot, Totals
+from proxy.ledger.calendar import Unit, buckets, next_start
+from proxy.ledger.sums import END_OF_TIME_MS
+from proxy.refusal import bad_request
+
+MOST_BUCKETS = 400
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    recounted_tokens: int
+    estimated_tokens: int
+    audio_ms: int
+    cost: str
+
+
+class UsageBucket(Figures, kw_only=True):
+    since: Seconds
+    until: Seconds
+
+
+class UsageSeries(msgspec.Struct, kw_only=True):
+    data: list[UsageBucket]
+    total: Figures
+
+
+class UsageGroup(Figures, kw_only=True):
+    name: str | None  # None for the requests with no user, or no tag
+
+
+class TopUsage(msgspec.Struct, kw_only=True):
+    data: list[UsageGroup]
+
+
+class RefusalCount(msgspec.Struct, kw_only=True):
+    cause: str  # a limit's name, or else the error's code
+    requests: int
+
+
+class RefusalCounts(msgspec.Struct, kw_only=True):
+    data: list[RefusalCount]
+
+
+class SeriesQuery(Filters):
+    since: UnixSeconds
+    unit: Unit = "day"
+
+
+class TopQuery(Filters):
+    by: Literal["tenant", "key_id", "model", "upstream", "endpoint", "user", "tag"] = "tenant"
+    limit: PageSize = 10
+
+
+class RefusalQuery(Section):
+    since: UnixSeconds = 0
+    until: UnixSeconds | None = None
+    tenant: Text | None = None
+
+
+async def usage_over_time(session: Session, query: SeriesQuery, ledger: Ledger) -> UsageSeries:
+    """Read requests, tokens and cost for each minute, hour, day or month of `time_zone`."""
+    selection, zone = selection_for(session.caller, query), session.config.zone
+    until_ms = next_start(now_ms(session.directory), query.unit, zone) if query.until is None else selection.until_ms
+    periods = list(islice(buckets(selection.since_ms, until_ms, query.unit, zone), MOST_BUCKETS + 1))
+    if len(periods) > MOST_BUCKETS:
+        raise bad_request(f"unit: gives more than {MOST_BUCKETS} buckets; choose a longer one", "unit")
+
+    def read(snapshot: Snapshot) -> UsageSeries:
+        data, whole = [], Totals()
+        for since, until in periods:
+            totals = snapshot.totals(Selection(since, until, selection.only)).get((), Totals())
+            data.append(UsageBucket(since=since // 1000, until=until // 1000, **_figures(totals)))
+            whole.add(totals)
+        return UsageSeries(data=data, total=Figures(**_figures(whole)))
+
+    return await ledger.report(session.caller.tenant, read)
+
+
+async def top_usage(session: Session, query: TopQuery, ledger: Ledger) -> TopUsage:
+    """List the tenants, models, users or the like that cost the most, and then used the most tokens."""
+    if query.by == "upstream":
+        session.require_admin()
+    selection = selection_for(session.caller, query)
+
+    def weight(group: tuple[tuple[str, ...], Totals]) -> tuple[int, int]:
+        return group[1].cost_picos, group[1].prompt_tokens + group[1].completion_tokens
+
+    def read(snapshot: Snapshot) -> TopUsage:
+        top = heapq.nlargest(query.limit, snapshot.each_total(selection, [query.by]), key=weight)
+        return TopUsage(data=[UsageGroup(name=name or None, **_figures(totals)) for (name,), totals in top])
+
+    return await ledger.report(session.caller.tenant, read)
+
+
+async def count_refusals(session: Session, query: RefusalQuery, ledger: Ledger) -> RefusalCounts:
+    """Count the requests that the proxy refused, by cause, to the quarter hour. They show within ten seconds."""
+    if session.caller.user:
+        raise forbidden("Refusals are counted for a whole tenant.")
+    only = selection_for(session.caller, Filters.model_construct(tenant=query.tenant)).only
+    edges = (min(END_OF_TIME_MS, seconds * 1000) for seconds in (query.since, query.until or END_OF_TIME_MS))
+    selection = Selection(next(edges), next(edges), only)
+    counts = await ledger.report(session.caller.tenant, lambda now: now.refusals(selection))
+    return RefusalCounts(data=[RefusalCount(cause=cause, requests=count) for cause, count in counts.most_common()])
+
+
+def _figures(totals: Totals) -> dict[str, Any]:
+    counts = {name: getattr(totals, name) for name in Figures.__struct_fields__ if name != "cost"}
+    return {**counts, "cost": amount(totals.cost_picos)}

@@ -1,0 +1,74 @@
+"""Statements as text. The names of CSV's columns are a contract with users' scripts."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from proxy.billing.exports import decimal, scaled
+from proxy.billing.lines import Line
+from proxy.billing.statements import Statement
+from proxy.cli.report.formats import Exact, Row, comma_separated, printable, table
+
+_CSV = (
+    *("tenant", "month", "group", "model", "item", "late", "quantity", "unit", "unit_price", "amount", "currency"),
+    *("total", "rounded_total", "closed", "digest", "metadata"),
+)
+_PER = {"token": (6, "1M tokens"), "millisecond": (3, "second")}  # prices as the config file has them
+
+
+def text_of(statements: Sequence[Statement], form: str, *, is_one: bool) -> Iterator[str]:
+    if form == "csv":
+        yield from comma_separated(_CSV, (_csv_row(each, line) for each in statements for line in each.lines))
+    elif form == "json":
+        yield json.dumps(msgspec.to_builtins(statements[0] if is_one else statements), indent=2) + "\n"
+    elif form == "jsonl":
+        yield from (json.dumps(msgspec.to_builtins(each)) + "\n" for each in statements)
+    else:
+        for number, statement in enumerate(statements):
+            yield "\n" * bool(number)
+            yield from _for_people(statement)
+
+
+def _csv_row(statement: Statement, line: Line) -> Row:
+    return (
+        *(statement.tenant, statement.month, line.group, line.model, line.item, line.late, line.quantity, line.unit),
+        *(line.unit_price and Exact(line.unit_price), Exact(line.amount), statement.currency),
+        *(Exact(statement.total), Exact(statement.rounded_total), statement.closed, statement.digest),
+        json.dumps(statement.metadata, ensure_ascii=False),
+    )
+
+
+def _for_people(statement: Statement) -> Iterator[str]:
+    who = f"{statement.display_name} ({statement.tenant})" if statement.display_name else statement.tenant
+    yield printable(f"{who}, {statement.month}, {'closed' if statement.closed else 'open'}") + "\n"
+    yield from (printable(f"{key}: {value}") + "\n" for key, value in statement.metadata.items())
+    places = max([2, *(len(line.amount.partition(".")[2]) for line in statement.lines)])
+    group = [statement.by] if statement.by else []
+    rows = ((*([line.group] if group else []), *_cells(line, places)) for line in statement.lines)
+    yield "\n"
+    yield from table((*group, "model", "item", "quantity", "price", "per", "amount"), rows)
+    yield "\n"
+    yield from (printable(f"{label:<10}{text}") + "\n" for label, text in _summary(statement))
+
+
+def _cells(line: Line, places: int) -> Row:
+    whole, _, fraction = line.amount.partition(".")
+    price = per = None
+    if line.unit_price is not None:
+        digits, per = _PER[line.unit]
+        price = Exact(decimal(scaled(line.unit_price, 12), 12 - digits))
+    item = line.item.replace("_", " ") + (" (ms)" if line.item == "audio" else "") + (" (late)" if line.late else "")
+    return line.model, item, line.quantity, price, per, Exact(f"{whole}.{fraction.ljust(places, '0')}")
+
+
+def _summary(statement: Statement) -> Iterator[tuple[str, str]]:
+    yield "Total", f"{statement.rounded_total} {statement.currency.upper()} (exactly {statement.total})"
+    late = f", of which {statement.late_requests:,} are late ones of earlier months" if statement.late_requests else ""
+    yield "Requests", f"{statement.requests:,}{late}"
+    ours = f"{statement.recounted_tokens:,} recounted and {statement.estimated_tokens:,} estimated"
+    yield "Tokens", f"{statement.tokens:,}, of which {ours}"
+    if credit := statement.credit:
+        moved = f"{credit.granted} granted, {credit.spent} spent, {credit.expired} expired"
+        yield "Credit", f"{credit.opening} at the start, {moved}, {credit.left} left"
+    yield "Digest", statement.digest or "none, since retention has dropped some of its records"

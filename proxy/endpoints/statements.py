@@ -1,0 +1,76 @@
+"""A caller's own statements and records."""
+
+import logging
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+from aiohttp import web
+
+from proxy.billing import queries, records
+from proxy.billing.exports import json_of
+from proxy.caller import Caller
+from proxy.config import Section, SectionError, read_section
+from proxy.endpoints.ledger_errors import refusing_ledger_errors
+from proxy.ledger import LedgerError
+from proxy.refusal import Refusal, bad_request
+from proxy.relay.headers import allow_browsers
+from proxy.services import Services
+
+log = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Section)
+
+_NO_STORE = {"Cache-Control": "no-store"}
+
+
+async def own_records(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    with refusing_ledger_errors():
+        return _json(await records.search(services.ledger, caller, _query(records.RecordQuery, request)))
+
+
+async def own_statements(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    """The list of months, /MONTH, or /MONTH/records."""
+    if caller.admin:
+        raise bad_request("An admin key has no statements of its own. Tenants' are on the admin port.")
+    own = services.ledger, services.directory, caller, caller.tenant
+    with refusing_ledger_errors():
+        match request.path.removeprefix("/v1/tallygate/statements").strip("/").split("/"):
+            case [""]:
+                return _json(await queries.months(*own))
+            case [month]:
+                return _json(await queries.statement(*own, month, _query(queries.StatementQuery, request)))
+            case [month, "records"]:
+                response = web.StreamResponse()
+                allow_browsers(request, response.headers, services.config)
+                return await send_lines(request, response, queries.record_lines(*own, month))
+    raise Refusal(404, "unknown_route", "A statement is at /v1/tallygate/statements/2026-12, and has /records.")
+
+
+async def send_lines(
+    request: web.BaseRequest, response: web.StreamResponse, pages: AsyncIterator[bytes]
+) -> web.StreamResponse:
+    """What fails at once is refused. What fails later breaks the connection, so that a part never looks whole."""
+    first = await anext(pages)
+    response.headers.update({**_NO_STORE, "Content-Type": "application/x-ndjson"})
+    await response.prepare(request)
+    try:
+        await response.write(first)
+        async for page in pages:
+            await response.write(page)
+    except (LedgerError, Refusal, ConnectionError) as error:
+        log.warning("an export of records was broken off: %s", error)
+        if request.transport:
+            request.transport.abort()
+    return response
+
+
+def _query(kind: type[S], request: web.BaseRequest) -> S:
+    given = {name: each[0] if len(each := request.query.getall(name)) == 1 else each for name in request.query}
+    try:
+        return read_section(kind, given)
+    except SectionError as error:
+        raise bad_request(str(error), error.field or None) from None
+
+
+def _json(view: object) -> web.Response:
+    return web.Response(body=json_of(view), content_type="application/json", headers=_NO_STORE)
