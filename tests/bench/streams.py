@@ -62,7 +62,7 @@ class Chunks(Api):
     )
     CALL = (
         b'"content":null,"tool_calls":[{"id":"chatcmpl-tool-a9d78e511e009361","type":"function","index":0,'
-        b'"function":{"name":"write_file"}}]'
+        b'"function":{"name":"run"}}]'
     )
     ARGUMENTS = b'"content":null,"tool_calls":[{"index":0,"function":{"arguments":"%b"}}]'
 

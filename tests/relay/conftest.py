@@ -10,5 +10,6 @@ def counted_by_smol(smol_tokenizer_folder):
 
 @pytest.fixture(scope="session")
 def rig(tmp_path_factory, counted_by_smol):
-    with rigged(tmp_path_factory.mktemp("rig"), counted_by_smol) as started:
+    # An estimate would depend on the pace of earlier tests.
+    with rigged(tmp_path_factory.mktemp("rig"), {**counted_by_smol, "abandoned_answers": "prompt_only"}) as started:
         yield started

@@ -140,7 +140,7 @@ def test_a_compressed_stream_is_metered_and_sent_on_plain(rig):
     assert rig.billed(answer) == (35, 5)
 
 
-def test_the_parser_goes_by_the_answers_content_type(rig):
+def test_the_parser_goes_by_the_answer_and_not_by_the_request(rig):
     whole = json.dumps({"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}], "usage": usage(35, 2)})
     rig.script.answers(whole.encode())
     not_streamed = rig.chat(stream=True)

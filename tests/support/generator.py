@@ -25,7 +25,9 @@ class Behaviour:
     """Set for a server by keywords, and for one request by a "behaviour" object in its body."""
 
     output_tokens: int = 16  # a choice's length if no cap is lower; the last of them is the unseen end token
+    reasoning_tokens: int = 0  # the first of those; a chat streams them unless `include_reasoning` is false
     tokens_per_chunk: int = 1
+    padding: int = 0  # bytes added to each chunk
     chunk_delay: float = 0
     prefill_delay: float = 0  # a stream's headers are sent before it, as vLLM's are
     usage: Literal["on_request", "never", "zeros"] = "on_request"
@@ -127,18 +129,25 @@ class Generation:
         trailer = options.get("include_usage") and self.behaviour.usage != "never"
         running = trailer and options.get("continuous_usage_stats")
 
+        padding = {"padding": "x" * self.behaviour.padding} if self.behaviour.padding else {}
+
+        def reasons(step: Step) -> bool:
+            return 0 < step.length <= self.behaviour.reasoning_tokens
+
         def chunk(step: Step, **role: str) -> dict[str, Any]:
-            content = {"delta": {**role, "content": step.text}} if self.chat else {"text": step.text}
+            content = {"delta": {**role, "reasoning" if reasons(step) else "content": step.text}}
+            content = content if self.chat else {"text": step.text}
             choice = {"index": step.index, **content, "logprobs": None, "finish_reason": step.finish_reason}
             usage = reported(self.behaviour, self.prompt_of_choice[step.index], step.length) if running else {}
             fingerprint = {"system_fingerprint": FINGERPRINT} if step.finish_reason and not trailer else {}
-            return {"choices": [choice], **usage, **fingerprint}
+            return {"choices": [choice], **usage, **fingerprint, **padding}
 
         if self.chat:
             for index in range(len(self.prompt_of_choice)):
                 yield chunk(Step(index, "", 0, None), role="assistant")
         async for step in self.steps():
-            yield chunk(step)
+            if step.finish_reason or not reasons(step) or self.body.get("include_reasoning", True):
+                yield chunk(step)
         if trailer:
             usage = reported(self.behaviour, self.seen.prompt_tokens, self.seen.completion_tokens)
             yield {"choices": [], **usage, "system_fingerprint": FINGERPRINT}
@@ -162,6 +171,8 @@ def error(kind: type[web.HTTPError], message: str) -> web.HTTPError:
 
 
 def prompt_lengths(body: dict[str, Any]) -> list[int]:
+    if "input_ids" in body:  # as SGLang reads them
+        return [len(body["input_ids"])]
     if "messages" in body:
         return [len(encode(render_chat(body["messages"])))]
     given = body["prompt"] if "prompt" in body else body["input"]
