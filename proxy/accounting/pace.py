@@ -16,6 +16,7 @@ FRESH_SECONDS = 240
 SHORTEST_SAMPLE_TOKENS = 16
 SHORTEST_SAMPLE_SECONDS = 0.05
 SHORTEST_BILLED_SECONDS = 0.25  # before this, a server may not have begun
+_LONG_SAMPLE_TOKENS = 100
 _WEIGHT_OF_THE_PAST = 0.9
 # Servers read a prompt at least this many times as fast as they write; most, far faster.
 _SLOWEST_READING = 8
@@ -30,6 +31,12 @@ class Pace:
     output_tokens: float
     seconds: float
     measured_at: float
+
+    def shows_a_slowdown_from(self, past: "Pace") -> bool:
+        """Then the past would overstate what the server does now."""
+        is_mostly_writing = self.output_tokens >= max(_LONG_SAMPLE_TOKENS, self.prompt_tokens / _SLOWEST_READING)
+        expected = past.output_tokens * self.seconds / past.seconds
+        return is_mostly_writing and self.output_tokens < expected * _SHARE_BILLED
 
     def tokens_after(self, seconds: float, prompt_tokens: int) -> int:
         """How the time divides between reading and writing is unknown, so the worse of the two extremes counts."""
@@ -55,7 +62,8 @@ class Paces:
         if output_tokens < SHORTEST_SAMPLE_TOKENS or seconds < SHORTEST_SAMPLE_SECONDS:
             return
         pace = Pace(prompt_tokens, output_tokens, seconds, self._clock())
-        if past := self.of(upstream, model):
+        past = self.of(upstream, model)
+        if past and not pace.shows_a_slowdown_from(past):
             pace.prompt_tokens += past.prompt_tokens * _WEIGHT_OF_THE_PAST
             pace.output_tokens += past.output_tokens * _WEIGHT_OF_THE_PAST
             pace.seconds += past.seconds * _WEIGHT_OF_THE_PAST

@@ -9,7 +9,7 @@ import signal
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -20,7 +20,7 @@ from tests.support import Upstream, eventually, fetch
 from tests.support.rig import CHAT, STORY, Rig, rigged
 from tests.support.script import HANG, chunk, usage
 
-QUOTAS = {"sdk": 1000, "hidden": 2000, "grammar": 2000, "ids": 1000, "stalled": 2000}
+QUOTAS = {"sdk": 1000, "hidden": 2000, "grammar": 2000, "ids": 1000, "stalled": 1000}
 SLOW = {"chunk_delay": 0.02, "tokens_per_chunk": 10, "output_tokens": 100_000}
 
 
@@ -70,13 +70,16 @@ def measure_pace(rig):
 
 def time_out_until_refused(rig):
     window = Window(rig)
-    with (
-        openai.OpenAI(base_url=f"{rig.url}/v1", api_key="sk-sdk", timeout=0.5, max_retries=1) as client,
-        pytest.raises(openai.RateLimitError, match="insufficient_quota"),
-    ):
-        for _ in range(20):
-            with suppress(openai.APITimeoutError):
+    with openai.OpenAI(base_url=f"{rig.url}/v1", api_key="sk-sdk", timeout=0.5, max_retries=1) as client:
+
+        def is_refused():
+            try:
                 client.chat.completions.create(**STORY, max_tokens=400, extra_body={"behaviour": SLOW})
+            except (openai.APITimeoutError, openai.RateLimitError) as error:
+                return error.code == "insufficient_quota"
+            return False
+
+        eventually(is_refused)
     window.close()
     return window
 
@@ -154,6 +157,14 @@ def test_a_pace_errs_low_whatever_part_of_the_time_the_prompt_took():
     assert paces.of("gpu", "other") is None
     now[0] = FRESH_SECONDS
     assert paces.of("gpu", "smol") is None
+
+
+def test_a_pace_follows_a_server_that_slows_down_at_once():
+    paces = Paces()
+    for seconds in (1, 1, 1, 10):
+        paces.note("gpu", "smol", 50, 500, seconds)
+
+    assert paces.of("gpu", "smol").tokens_after(10, 50) == 450
 
 
 def test_our_own_504_says_not_to_retry(tmp_path):
@@ -253,7 +264,7 @@ def test_a_tensor_that_cannot_be_read_counts_by_its_size():
 
 def test_a_client_that_stops_reading_is_held_to_its_quota_and_pays_for_what_was_generated(rig):
     window = Window(rig)
-    behaviour = {"chunk_delay": 0.004, "tokens_per_chunk": 2, "output_tokens": 100_000, "padding": 12_000}
+    behaviour = {"chunk_delay": 0.006, "tokens_per_chunk": 2, "output_tokens": 100_000, "padding": 24_000}
 
     with rig.asking("sk-stalled", stream=True, behaviour=behaviour) as connection:
         connection.getresponse()

@@ -1,9 +1,14 @@
 """The proxy directly in front of real llama.cpp and llama-cpp-python, with the official `openai` package."""
 
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
 import openai
 import pytest
 
 from tests.support import SMOL, fetch
+from tests.support.rig import read_events
 
 HI = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
 PROMPT_TOKENS = 31
@@ -89,3 +94,24 @@ def test_two_aliases_of_one_model_are_billed_and_allowed_alike(start_llama_cpp, 
     bills = [(r["requested_model"], r["model"], r["cost"]) for r in proxy.records(at_least=3)]
     assert bills == [(name, "smol", "0.0032") for name in names]
     assert len(client.models.list().data) == 1
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_running_timings_bill_a_cut_stream_and_are_unseen_by_the_client(llama_cpp, start_proxy, path):
+    proxy = start_proxy({"upstreams": [llama_cpp.entry()]})
+    prompt = {"messages": HI["messages"]} if "chat" in path else {"prompt": "Once upon a time there was"}
+    request = {"model": "smol", **prompt, "temperature": 0, "stream": True, "ignore_eos": True, "max_tokens": 6}
+
+    direct, through = fetch(llama_cpp.url + path, request), proxy.post(path, request)
+    asked = proxy.post(path, request | {"timings_per_token": True})
+    with closing(HTTPConnection("127.0.0.1", proxy.port, timeout=60)) as connection:
+        connection.request("POST", path, json.dumps(request | {"max_tokens": 1000}))
+        with connection.getresponse() as response:
+            read_events(response, 8)
+
+    assert [set(each) for each in through.chunks()] == [set(each) - {"usage"} for each in direct.chunks()]
+    assert sum("timings" in each for each in asked.chunks()) >= 6
+    whole, _, cut = sorted(proxy.records(at_least=3), key=lambda record: record["id"])
+    assert (cut["outcome"], cut["prompt_source"], cut["completion_source"]) == ("client_closed", "upstream", "upstream")
+    assert cut["prompt_tokens"] == whole["prompt_tokens"] > cut["cached_tokens"] > 0
+    assert cut["completion_tokens"] >= 7
