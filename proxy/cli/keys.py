@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import click
 
@@ -96,7 +96,7 @@ def add(
 @common_options
 def list_(tenant: str | None, include_revoked: bool, path: Path | None, data_dir: Path | None, in_json: bool) -> None:
     """List the keys of TENANT, or of all tenants."""
-    config, status = settings_at(path, data_dir), ["active", "expired", *(["revoked"] if include_revoked else [])]
+    config, status = settings_at(path, data_dir), list(get_args(keys.KeyStatus)) if include_revoked else None
 
     async def keys_of(session: Session, name: str) -> list[KeyView]:
         return await every(

@@ -82,8 +82,9 @@ def newer_than(db: Database, since: Position | None) -> Batch | None:
         return None
     if since and not has_seen(db, since):
         since = None
-    sql = "SELECT kind, name, revision, body FROM directory_entries WHERE revision > ?"
-    return Batch(since, last, db.rows(sql, [since.revision if since else 0]))
+    # With one bound and no statistics yet, PostgreSQL would read the whole table.
+    sql = "SELECT kind, name, revision, body FROM directory_entries WHERE revision > ? AND revision <= ?"
+    return Batch(since, last, db.rows(sql, [since.revision if since else 0, last.revision]))
 
 
 def earlier_subject(db: Database, author: Author) -> str | None:
@@ -153,7 +154,8 @@ def _json(value: object) -> str:
 
 def _told(entry: Entry | None) -> dict[str, Any] | None:
     """Readers see the audit log, and a short key could be guessed from its hash."""
-    return entry and {field: value for field, value in msgspec.structs.asdict(entry).items() if field != "sha256"}
+    fields = msgspec.structs.asdict(entry) if entry else {}
+    return {field: value for field, value in fields.items() if field != "sha256"} or None
 
 
 def _hashed(*parts: object) -> str:

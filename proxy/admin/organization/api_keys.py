@@ -17,6 +17,12 @@ from proxy.directory.entries import ServiceAccount
 from proxy.limits import Limiter
 from proxy.refusal import bad_request
 
+_STATUSES: dict[str, list[keys.KeyStatus]] = {
+    "active": ["active"],
+    "inactive": ["expired", "revoked"],
+    "all": ["active", "expired", "revoked"],
+}
+
 
 class NewApiKeyView(msgspec.Struct, kw_only=True):
     object: str = "organization.project.service_account.api_key"
@@ -145,8 +151,7 @@ async def create_api_key(
 
 async def list_api_keys(session: Session, project_id: str, query: ApiKeysQuery, limiter: Limiter) -> Page[ApiKeyView]:
     """List a project's keys, however they were made."""
-    statuses = {"active": ["active"], "inactive": ["expired", "revoked"], "all": ["active", "expired", "revoked"]}
-    wanted = KeyQuery(limit=query.limit, after=query.after, status=statuses.get(query.status or ""))
+    wanted = KeyQuery(limit=query.limit, after=query.after, status=_STATUSES.get(query.status or ""))
     page = await keys.list_keys(session, project_id, wanted)
     if query.owner_project_access == "inactive":
         return Page(data=[], first_id=None, last_id=None, has_more=False)
