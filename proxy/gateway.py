@@ -105,6 +105,8 @@ class Gateway:
             services.metrics.refused(
                 services.metrics.tenant_label(caller) if caller else OTHER, refusal.code, refusal.limit
             )
+            tenant = caller.tenant if caller and not caller.invented else ""
+            services.ledger.refusals.count(tenant, refusal.limit or refusal.code)
             _log(refusal, request, caller)
         if caller and refusal.standing is None:
             refusal.standing = await services.limiter.standing(caller, "")

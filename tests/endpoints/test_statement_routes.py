@@ -127,3 +127,14 @@ def test_bad_input_is_named(proxy, path, status, told):
     answer = Manager(proxy).send("GET", path)
     assert answer.status == status
     assert told in answer.json()["error"]["message"]
+
+
+def test_refusals_are_counted(tmp_path, upstream):
+    limited = {"acme": {"keys": [ACME], "limits": {"tokens_per_day": 0}}}
+    with Proxy(tmp_path, {"upstreams": [upstream.entry()], "admin_keys": ADMIN_KEYS, "tenants": limited}) as proxy:
+        assert [proxy.chat(key).status for key in (ACME, ACME, "sk-wrong")] == [429, 429, 401]
+        proxy.restart()
+        assert Manager(proxy)("GET", "refusals")["data"] == [
+            {"cause": "tokens_per_day", "requests": 2},
+            {"cause": "invalid_api_key", "requests": 1},
+        ]
