@@ -18,6 +18,7 @@ import yaml
 from tests.bench.load import key_of
 from tests.support import Proxy, RedisServer, fetch, free_port, program, smol_folder
 from tests.support.install import install
+from tests.support.management import ADMIN_KEYS
 from tests.support.process import ROOT, Process
 
 TALLYGATE, WITH_REDIS, RELAY, NGINX, ROUTER, LITELLM = NAMES = (
@@ -133,6 +134,7 @@ def tallygate(folder: Path, upstream_url: str, tenants: int, tokenizer: bool, re
     config = {
         "upstreams": [{"name": "gpu", "url": upstream_url}],
         "redis": redis,
+        "admin_keys": ADMIN_KEYS,
         "models": {"smol": model},
         "plans": {"standard": {"limits": LIMITS}},
         "tenants": {f"tenant-{number}": {"keys": [key_of(number)], "plan": "standard"} for number in range(tenants)},

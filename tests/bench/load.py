@@ -45,6 +45,7 @@ class Chat:
     reports_usage: bool = True
     api: type[Api] = Chunks
     calls_a_tool: bool = False
+    user: str = ""
 
     def script(self) -> Script:
         prompt_tokens = self.prompt_bytes // BYTES_A_PROMPT_TOKEN + (1369 if self.image_bytes else 0)
@@ -57,7 +58,8 @@ class Chat:
             content = [{"type": "text", "text": content}, {"type": "image_url", "image_url": {"url": self._image()}}]
         prompt = {"input" if self.api is ResponseEvents else "messages": [{"role": "user", "content": content}]}
         cap = {"max_tokens": 4096} if self.api is MessageEvents else {}
-        return json.dumps({"model": "smol", **prompt, **cap, "stream": self.stream}).encode()
+        user = {"user": self.user} if self.user else {}
+        return json.dumps({"model": "smol", **prompt, **cap, **user, "stream": self.stream}).encode()
 
     def request(self, tenant: int = 0) -> bytes:
         body = self.body()

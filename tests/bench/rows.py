@@ -73,6 +73,14 @@ ROWS = {
         work.cpu_a_request,
         [Line("CPU a request: not streamed, 1 KB prompt, 32 connections", "µs", at_most(1.75, RELAY, with_redis=2.5))],
     ),
+    "prepaid": Row(
+        work.stored_and_prepaid,
+        [
+            Line("CPU a request with a stored key, an end user and credit, over the plain one", "×", at_most(1.15)),
+            Line("The same, with a rate and a quota for each end user", "×"),
+        ],
+        OURS,
+    ),
     "agent": Row(
         work.cpu_an_agents_turn,
         [Line("CPU an agent's turn: 100 KB, 20 tools, 80 messages, 20 chunks of a call", "µs", at_most(2, RELAY))],

@@ -2,6 +2,7 @@
 round's figures each time it is asked, so that the rounds of all contenders can alternate."""
 
 import asyncio
+import hashlib
 import itertools
 import socket
 import statistics
@@ -16,6 +17,7 @@ from tests.bench.contenders import Contender, Running
 from tests.bench.load import AgentTurn, BadAnswer, Chat, Witness, connections
 from tests.bench.streams import WORD, Api, Chunks, OllamaLines
 from tests.support import fetch
+from tests.support.management import Manager
 
 Rounds = AsyncIterator[tuple[float, ...]]
 
@@ -75,6 +77,36 @@ async def cpu_a_request(contender: Contender, effort: Effort, chat: Chat = PLAIN
         await cpu_an_answer(running, chat, 32, WARM_UP)
         while True:
             yield (await cpu_an_answer(running, chat, 32, 2.5 * effort.share),)
+
+
+async def stored_and_prepaid(contender: Contender, effort: Effort) -> Rounds:
+    """Against the plain request, on the same plan, in the same process, in short turns."""
+    users = [replace(PLAIN, user=f"user-{number}") for number in range(100)]
+    kinds = [[PLAIN.request()], *([chat.request(tenant) for chat in users] for tenant in (1, 2))]
+
+    async def ratios(running: Running, turns: int) -> tuple[float, ...]:
+        spent, answers = [0.0] * len(kinds), [0] * len(kinds)
+        async with connections(running.port, 32) as clients:
+            for _, (kind, requests) in itertools.product(range(turns), enumerate(kinds)):
+                work = load.back_to_back(clients, PLAIN, itertools.cycle(requests), max(WARM_UP, effort.share))
+                seconds, count = await cpu_seconds_for(running, work)
+                spent[kind] += seconds
+                answers[kind] += count
+        plain, *others = (seconds / count for seconds, count in zip(spent, answers, strict=True))
+        return tuple(other / plain for other in others)
+
+    with contender.running() as running:
+        manage = Manager(running.server)
+        for tenant, settings in ((1, {}), (2, {"user_limits": {"requests_per_minute": 10**7, "cost_per_day": 10**5}})):
+            path = f"tenants/stored-{tenant}"
+            manage("PUT", path, {"plan": "standard", "prepaid": True, **settings})
+            manage("POST", f"{path}/keys", {"sha256": hashlib.sha256(load.key_of(tenant).encode()).hexdigest()})
+            manage("POST", f"{path}/credits", {"amount": 10**5, "expires": "2099-01-01"})
+        await ratios(running, 1)
+        if manage("GET", "tenants/stored-1/balance")["spent"] == "0":
+            raise BadAnswer("no credit was spent")
+        while True:
+            yield await ratios(running, 2)
 
 
 def cpu_an_agents_turn(contender: Contender, effort: Effort) -> Rounds:
