@@ -8,16 +8,18 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
+from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 from proxy.billing.balances import balance_view
-from proxy.billing.webhooks.events import credit_events, quota_events
+from proxy.billing.webhooks.events import Event, credit_events, quota_events, statement_event
 from proxy.billing.webhooks.publisher import Publisher
 from proxy.billing.webhooks.sender import Sender
 from proxy.caller import Caller
 from proxy.directory import DirectoryStore
 from proxy.directory.entries import StoredGrant
-from proxy.ledger import Ledger, LedgerError, Selection
+from proxy.ledger import Ledger, LedgerError, Selection, Snapshot
 from proxy.limits import Limiter, Meter
 from proxy.metrics import BillingMetrics
 from proxy.refusal import Refusal
@@ -27,9 +29,12 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 1.0
 SWEEP_SECONDS = 5.0  # between two readings of every balance, for top-ups, expiries and other replicas' spending
 _SWEEP_SHARE = 0.02  # of the time, however many tenants there are
+_CLOSINGS_TOLD_MS = 7 * 86_400_000
 _AT_ONCE = 50  # tenants
 _MOST_NOTED = 50_000
 _ASKER = "(watch)"
+
+T = TypeVar("T")
 
 
 class BillingWatch:
@@ -47,6 +52,7 @@ class BillingWatch:
         self._sweep_pause = SWEEP_SECONDS
         self._sweep_at = 0.0
         self._caught_up = False
+        self._closings_told: set[tuple[str, str]] = set()  # months, and to which webhooks
         self._failing: set[str] = set()
         self._task: asyncio.Task[None] | None = None
 
@@ -77,11 +83,11 @@ class BillingWatch:
             self._quotas[caller.tenant, caller.key_id, quota] = caller
 
     async def _keep_looking(self) -> None:
-        duties = (self._catch_up, self._look_at_quotas, self._look_at_balances, self._sweep, self._save, self._send)
+        duties = (self._catch_up, self._look_at_quotas, self._look_at_balances, self._look_at_closings, self._sweep)
         while True:
             webhooks = (each for each in self._store.directory.config.webhooks if "quota.threshold" in each.events)
             self._thresholds = {threshold for webhook in webhooks for threshold in webhook.quota_thresholds}
-            for duty in duties:
+            for duty in (*duties, self._save, self._send):
                 await self._do(duty)
             await asyncio.sleep(LOOK_SECONDS)
 
@@ -130,6 +136,21 @@ class BillingWatch:
             self._balances |= noted
             raise
 
+    async def _look_at_closings(self) -> None:
+        """A command may have closed a month, with no server running."""
+        directory = self._store.directory
+        names = [webhook.name for webhook in directory.config.webhooks if "statement.closed" in webhook.events]
+        if not names or self._store.is_away:
+            return
+        since_ms = directory.clock() * 1000 - _CLOSINGS_TOLD_MS
+        for closing in await self._ledger.report(_ASKER, Snapshot.closings):
+            to_tell = {(closing.month, name) for name in names}
+            if (closing.closed_ms or 0) > since_ms and not to_tell <= self._closings_told:
+                for events in _batches(await self._ledger.report(_ASKER, partial(_statement_events, closing.month))):
+                    self._publisher.publish(events)
+                    await self._publisher.save()
+                self._closings_told |= to_tell
+
     async def _sweep(self) -> None:
         if (began := time.monotonic()) >= self._sweep_at:
             self._sweep_at = began + self._sweep_pause
@@ -164,7 +185,11 @@ class BillingWatch:
         return next((grant.id for grant in reversed(self._store.directory.grants(tenant)) if grant.amount > 0), None)
 
 
-def _batches(names: Collection[str]) -> Iterator[list[str]]:
-    rest = iter(names)
+def _statement_events(month: str, snapshot: Snapshot) -> list[Event]:
+    return [statement_event(*each) for each in snapshot.closed_statements(month).items()]
+
+
+def _batches(items: Collection[T]) -> Iterator[list[T]]:
+    rest = iter(items)
     while some := list(islice(rest, _AT_ONCE)):
         yield some

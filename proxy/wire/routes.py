@@ -65,6 +65,7 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("GET", "/v1/organization/usage/audio_transcriptions"): Free("transcriptions_usage"),
     ("GET", "/v1/organization/costs"): Free("costs"),
     ("GET", "/v1/tallygate/limits"): Free("limits"),
+    ("GET", "/v1/tallygate/balance"): Free("balance"),
     ("GET", "/v1/tallygate/records"): Free("records"),
     ("GET", "/v1/tallygate/statements"): Free("statements"),
 }

@@ -4,6 +4,7 @@ import base64
 import threading
 import time
 from collections import Counter
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from proxy.billing.webhooks.publisher import Publisher
 from proxy.config import ConfigError, parse
 from proxy.directory import DirectoryStore
 from proxy.metrics import Metrics
-from tests.support import Scrape, eventually, eventually_async, free_port
+from tests.support import Proxy, Scrape, eventually, eventually_async, free_port
 from tests.support.management import ADMIN_KEYS, READER, Manager
 from tests.support.replica import PATIENT
+from tests.support.rig import Rig
 
 SECRET, OLD_SECRET = (f"whsec_{base64.b64encode(byte * 32).decode()}" for byte in (b"\xfb", b"o"))
 UPSTREAMS = [{"name": "gpu", "url": "http://127.0.0.1:1"}]
@@ -134,6 +136,24 @@ def test_a_threshold_that_the_last_process_passed_and_never_told_is_told(receive
 
     [event] = eventually(receiver.events)
     assert (event["data"]["threshold"], event["data"]["used"]) == (0.8, "51")
+
+
+def test_a_month_that_was_closed_with_no_server_running_is_told(receiver, upstream, parts):
+    config = {"models": {"smol": {"price": {"input": 1000}}}, "tenants": {"acme": {"keys": ["sk-acme"]}}}
+    last_year = "import time; now = time.time_ns; time.time_ns = lambda: now() - 365 * 86400 * 10**9"
+    with Rig(parts.folder("proxy"), upstream, config, last_year) as proxy:
+        month = f"{datetime.fromtimestamp(proxy.record(proxy.chat('sk-acme')).time_ms / 1000, UTC):%Y-%m}"
+        proxy.stop()
+    closing = proxy.run("statement", "close", month)
+    assert closing.returncode == 0, closing.stderr
+    receiver.start()
+
+    later = parts.start(Proxy(proxy.folder, proxy.config | {"webhooks": [receiver.entry()]}))
+
+    [event] = eventually(receiver.events)
+    statement = later.get(f"/v1/tallygate/statements/{month}", "sk-acme").json()
+    assert (event["type"], event["data"]["total"], statement["closed"]) == ("statement.closed", "0.035", True)
+    assert event["data"].items() <= statement.items()
 
 
 class Post:

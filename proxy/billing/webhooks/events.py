@@ -29,6 +29,14 @@ class Event(msgspec.Struct, frozen=True):
         return msgspec.json.encode({"id": self.id, "type": self.type, "timestamp": timestamp, "data": data}).decode()
 
 
+class _ClosedStatement(msgspec.Struct):
+    month: str
+    total: str
+    rounded_total: str
+    currency: str
+    digest: str | None
+
+
 def quota_events(tenant: str, gauge: Gauge, thresholds: set[float], refused: bool) -> list[Event]:
     """Once for each period and size of the quota. It seldom ends at exactly 0, so one that refuses is at 100%."""
     meter, used = gauge.meter, gauge.meter.limit - gauge.remaining
@@ -59,8 +67,10 @@ def credit_events(balance: BalanceView, last_top_up: str, refused: bool) -> list
     return [Event(_id_of(each, balance.tenant, last_top_up), each, balance.tenant, data) for each in types]
 
 
-def statement_event(tenant: str, month: str, data: dict[str, Any]) -> Event:
-    return Event(_id_of("statement.closed", tenant, month), "statement.closed", tenant, {"month": month, **data})
+def statement_event(tenant: str, document: str) -> Event:
+    closed = msgspec.json.decode(document, type=_ClosedStatement)
+    event_id = _id_of("statement.closed", tenant, closed.month)
+    return Event(event_id, "statement.closed", tenant, msgspec.structs.asdict(closed))
 
 
 def _id_of(*identity: object) -> str:
