@@ -1,10 +1,12 @@
 """What is left of a tenant's limits, and raises of them that end by themselves."""
 
 import secrets
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from proxy.accounting.entitlement import with_recorded_names
 from proxy.admin.session import Session, conflict, not_found, now_ms
 from proxy.admin.tenants import require_open
 from proxy.admin.views import Deleted, Page, Paging, Seconds, page_in_order
@@ -14,6 +16,7 @@ from proxy.directory.entries import LimitRaise
 from proxy.endpoints.limits import gauge_entry
 from proxy.limits import Limiter
 from proxy.refusal import bad_request
+from proxy.upstreams import Pool
 
 MOST_RAISES = 100  # in force for one tenant
 
@@ -44,15 +47,23 @@ class NewRaise(Section):
     note: values.Name | None = None
 
 
-async def limits_left(session: Session, name: str, limiter: Limiter) -> LimitsLeft:
+class LimitsQuery(Section):
+    key_id: values.Name | None = None  # this key's own limits too
+    user: values.Name | None = None  # this end user's too
+
+
+async def limits_left(session: Session, name: str, query: LimitsQuery, limiter: Limiter, pool: Pool) -> LimitsLeft:
     """Read the limits in force for a tenant, with its plan and raises applied, and what is left of each."""
-    caller = _known(session, name).terms(name)
+    directory = _known(session, name)
+    caller = with_recorded_names(directory.terms(name), pool.catalog)
+    if query.key_id:
+        caller = replace(caller, key_id=query.key_id, key_limits=directory.limits(name, f"key:{query.key_id}"))
     return LimitsLeft(
         tenant=name,
         enforced=not caller.observe_only,
         currency=session.config.currency,
         models=None if caller.models is None else sorted(caller.models),
-        data=[gauge_entry(gauge) for gauge in await limiter.gauges(caller)],
+        data=[gauge_entry(gauge) for gauge in await limiter.gauges(caller, query.user or "")],
     )
 
 

@@ -5,13 +5,14 @@ from itertools import islice
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from proxy.admin.session import Session, forbidden, now_ms
 from proxy.admin.views import Seconds
 from proxy.billing.balances import amount
 from proxy.billing.records import Filters, selection_for
 from proxy.config import Section
-from proxy.config.parameters import PageSize, UnixSeconds
+from proxy.config.parameters import Filter, PageSize, UnixSeconds
 from proxy.config.values import Text
 from proxy.ledger import Ledger, Selection, Snapshot, Totals
 from proxy.ledger.calendar import Unit, buckets, next_start
@@ -19,6 +20,8 @@ from proxy.ledger.sums import END_OF_TIME_MS
 from proxy.refusal import bad_request
 
 MOST_BUCKETS = 400
+
+Dimension = Literal["tenant", "key_id", "model", "upstream", "endpoint", "user", "tag"]
 
 
 class Figures(msgspec.Struct, kw_only=True):
@@ -32,18 +35,19 @@ class Figures(msgspec.Struct, kw_only=True):
     cost: str
 
 
+class UsageGroup(Figures, kw_only=True):
+    name: str | None  # None for the requests with no user, or no tag
+
+
 class UsageBucket(Figures, kw_only=True):
     since: Seconds
     until: Seconds
+    groups: list[UsageGroup]  # with `by`: those of `names` that had a request
 
 
 class UsageSeries(msgspec.Struct, kw_only=True):
     data: list[UsageBucket]
     total: Figures
-
-
-class UsageGroup(Figures, kw_only=True):
-    name: str | None  # None for the requests with no user, or no tag
 
 
 class TopUsage(msgspec.Struct, kw_only=True):
@@ -59,13 +63,26 @@ class RefusalCounts(msgspec.Struct, kw_only=True):
     data: list[RefusalCount]
 
 
+class RefusedTenant(msgspec.Struct, kw_only=True):
+    tenant: str
+    requests: int
+
+
+class RefusedTenants(msgspec.Struct, kw_only=True):
+    data: list[RefusedTenant]
+
+
 class SeriesQuery(Filters):
     since: UnixSeconds
     unit: Unit = "day"
+    by: Dimension | None = None
+    names: Filter | None = None  # the groups of `by` to give in each bucket
 
 
 class TopQuery(Filters):
-    by: Literal["tenant", "key_id", "model", "upstream", "endpoint", "user", "tag"] = "tenant"
+    by: Dimension = "tenant"
+    names: Filter | None = None  # only these groups
+    order: Literal["cost", "tokens", "requests"] = "cost"
     limit: PageSize = 10
 
 
@@ -75,6 +92,10 @@ class RefusalQuery(Section):
     tenant: Text | None = None
 
 
+class CauseQuery(RefusalQuery):
+    limit: PageSize = 10
+
+
 async def usage_over_time(session: Session, query: SeriesQuery, ledger: Ledger) -> UsageSeries:
     """Read requests, tokens and cost for each minute, hour, day or month of `time_zone`."""
     selection, zone = selection_for(session.caller, query), session.config.zone
@@ -82,12 +103,17 @@ async def usage_over_time(session: Session, query: SeriesQuery, ledger: Ledger) 
     periods = list(islice(buckets(selection.since_ms, until_ms, query.unit, zone), MOST_BUCKETS + 1))
     if len(periods) > MOST_BUCKETS:
         raise bad_request(f"unit: gives more than {MOST_BUCKETS} buckets; choose a longer one", "unit")
+    if (query.by is None) != (query.names is None):
+        raise bad_request("names: and `by` go together, as in by=model&names=smol", "names")
+    named = _narrowed(session, selection, query.by, query.names).only if query.by else {}
 
     def read(snapshot: Snapshot) -> UsageSeries:
         data, whole = [], Totals()
         for since, until in periods:
             totals = snapshot.totals(Selection(since, until, selection.only)).get((), Totals())
-            data.append(UsageBucket(since=since // 1000, until=until // 1000, **_figures(totals)))
+            parts = snapshot.totals(Selection(since, until, named), [query.by]) if query.by and totals.requests else {}
+            groups = [UsageGroup(name=name, **_figures(part)) for (name,), part in sorted(parts.items())]
+            data.append(UsageBucket(since=since // 1000, until=until // 1000, groups=groups, **_figures(totals)))
             whole.add(totals)
         return UsageSeries(data=data, total=Figures(**_figures(whole)))
 
@@ -95,13 +121,13 @@ async def usage_over_time(session: Session, query: SeriesQuery, ledger: Ledger) 
 
 
 async def top_usage(session: Session, query: TopQuery, ledger: Ledger) -> TopUsage:
-    """List the tenants, models, users or the like that cost the most, and then used the most tokens."""
-    if query.by == "upstream":
-        session.require_admin()
-    selection = selection_for(session.caller, query)
+    """List the tenants, models, users or the like that have the most cost, tokens or requests."""
+    selection = _narrowed(session, selection_for(session.caller, query), query.by, query.names)
 
     def weight(group: tuple[tuple[str, ...], Totals]) -> tuple[int, int]:
-        return group[1].cost_picos, group[1].prompt_tokens + group[1].completion_tokens
+        totals = group[1]
+        tokens = totals.prompt_tokens + totals.completion_tokens
+        return {"cost": totals.cost_picos, "tokens": tokens, "requests": totals.requests}[query.order], tokens
 
     def read(snapshot: Snapshot) -> TopUsage:
         top = heapq.nlargest(query.limit, snapshot.each_total(selection, [query.by]), key=weight)
@@ -112,13 +138,34 @@ async def top_usage(session: Session, query: TopQuery, ledger: Ledger) -> TopUsa
 
 async def count_refusals(session: Session, query: RefusalQuery, ledger: Ledger) -> RefusalCounts:
     """Count the requests that the proxy refused, by cause, to the quarter hour. They show within ten seconds."""
+    selection = _refusals_of(session, query)
+    counts = await ledger.report(session.caller.tenant, lambda now: now.refusals(selection))
+    return RefusalCounts(data=[RefusalCount(cause=cause, requests=count) for cause, count in counts.most_common()])
+
+
+async def top_refused(session: Session, cause: str, query: CauseQuery, ledger: Ledger) -> RefusedTenants:
+    """List the tenants that were refused most often for one cause."""
+    selection = _refusals_of(session, query)
+    selection = replace(selection, only={**selection.only, "cause": [cause]})
+    counts = await ledger.report(session.caller.tenant, lambda now: now.refusals(selection, "tenant"))
+    return RefusedTenants(data=[RefusedTenant(tenant=name, requests=n) for name, n in counts.most_common(query.limit)])
+
+
+def _refusals_of(session: Session, query: RefusalQuery) -> Selection:
     if session.caller.user:
         raise forbidden("Refusals are counted for a whole tenant.")
     only = selection_for(session.caller, Filters.model_construct(tenant=query.tenant)).only
     edges = (min(END_OF_TIME_MS, seconds * 1000) for seconds in (query.since, query.until or END_OF_TIME_MS))
-    selection = Selection(next(edges), next(edges), only)
-    counts = await ledger.report(session.caller.tenant, lambda now: now.refusals(selection))
-    return RefusalCounts(data=[RefusalCount(cause=cause, requests=count) for cause, count in counts.most_common()])
+    return Selection(next(edges), next(edges), only)
+
+
+def _narrowed(session: Session, selection: Selection, by: Dimension, names: list[str] | None) -> Selection:
+    if by == "upstream":
+        session.require_admin()
+    if names is None:
+        return selection
+    allowed = selection.only.get(by, names)
+    return replace(selection, only={**selection.only, by: [name for name in names if name in allowed]})
 
 
 def _figures(totals: Totals) -> dict[str, Any]:

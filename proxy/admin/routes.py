@@ -3,7 +3,21 @@
 A GET needs any admin key, and every other method an owner's.
 """
 
-from proxy.admin import audit, credit, keys, limits, overview, plans, records, statements, tenants, upstreams, webhooks
+from proxy.admin import (
+    attention,
+    audit,
+    credit,
+    keys,
+    limits,
+    models,
+    overview,
+    plans,
+    records,
+    statements,
+    tenants,
+    upstreams,
+    webhooks,
+)
 from proxy.admin.organization import api_keys, audit_logs, projects, spending, usage
 from proxy.admin.route import Route
 
@@ -42,6 +56,10 @@ ROUTES = [
     Route("GET", f"{_OURS}/usage", overview.usage_over_time),
     Route("GET", f"{_OURS}/usage/top", overview.top_usage),
     Route("GET", f"{_OURS}/refusals", overview.count_refusals),
+    Route("GET", f"{_OURS}/refusals/{{cause}}", overview.top_refused),
+    Route("GET", f"{_OURS}/attention", attention.list_concerns),
+    Route("GET", f"{_OURS}/models", models.list_models),
+    Route("GET", f"{_OURS}/drift", upstreams.list_drift),
     Route("GET", f"{_OURS}/webhooks", webhooks.list_webhooks),
     Route("GET", f"{_OURS}/webhooks/{{name}}/events", webhooks.list_deliveries),
     Route("POST", f"{_OURS}/webhooks/{{name}}/events/{{id}}/resend", webhooks.resend),

@@ -1,11 +1,16 @@
 """Upstreams, and draining one: it finishes what it has and takes nothing new, on every replica."""
 
 import msgspec
+from msgspec.structs import asdict
 
 from proxy.admin.session import Session, in_the_file, not_found, now_ms
 from proxy.admin.views import Page, Paging, page_in_order
+from proxy.config import Section
+from proxy.config.parameters import UnixSeconds
 from proxy.directory import Change, Directory
 from proxy.directory.entries import Drain
+from proxy.ledger import Ledger, Selection
+from proxy.ledger.sums import END_OF_TIME_MS
 from proxy.upstreams import Pool
 
 
@@ -13,17 +18,49 @@ class UpstreamView(msgspec.Struct, kw_only=True):
     """`in_flight` and `queued` count the requests of the worker that answers; the metrics have every worker's."""
 
     name: str
+    kind: str
     healthy: bool
+    cause: str | None  # why it is down
     draining: bool
     models: list[str]
     in_flight: int
     queued: int
+    capacity: int | None
+
+
+class DriftView(msgspec.Struct, kw_only=True):
+    """Counts that were billed as a server reported them, beside our own recount of the same requests."""
+
+    upstream: str
+    model: str
+    samples: int
+    differing: int
+    reported_prompt_tokens: int
+    recounted_prompt_tokens: int
+    reported_completion_tokens: int
+    recounted_completion_tokens: int
+
+
+class Drifts(msgspec.Struct, kw_only=True):
+    data: list[DriftView]
+
+
+class DriftQuery(Section):
+    since: UnixSeconds = 0
 
 
 async def list_upstreams(session: Session, query: Paging, pool: Pool) -> Page[UpstreamView]:
     """List the upstreams, in the config file's order."""
     session.require_admin()
     return page_in_order(_views(session.directory, pool), query, lambda view: view.name)
+
+
+async def list_drift(session: Session, query: DriftQuery, ledger: Ledger) -> Drifts:
+    """Compare each upstream's counts of each model with our recount of a sample."""
+    session.require_admin()
+    selection = Selection(min(query.since * 1000, END_OF_TIME_MS))
+    found = sorted((await ledger.report(session.caller.tenant, lambda now: now.drift(selection))).items())
+    return Drifts(data=[DriftView(upstream=at, model=model, **asdict(drift)) for (at, model), drift in found])
 
 
 async def drain_upstream(session: Session, name: str, pool: Pool) -> UpstreamView:
@@ -70,11 +107,14 @@ def _views(directory: Directory, pool: Pool) -> list[UpstreamView]:
     return [
         UpstreamView(
             name=each.name,
+            kind=each.kind,
             healthy=each.healthy,
+            cause=each.health.cause or None,
             draining=each.name in draining,
             models=list(each.models),
             in_flight=each.in_flight,
             queued=each.queued,
+            capacity=each.capacity,
         )
         for each in pool.upstreams
     ]

@@ -104,14 +104,14 @@ class Snapshot:
         """Each tenant's. It reads every selected record."""
         return digests.digests(self._stores, selections)
 
-    def refusals(self, selection: Selection) -> Counter[str]:
-        """By cause, and selected by tenant alone. A quarter hour counts whole if the period has any of it."""
+    def refusals(self, selection: Selection, by: str = "cause") -> Counter[str]:
+        """They have only a `tenant` and a `cause`. A quarter hour counts whole if the period has any of it."""
         counts: Counter[str] = Counter()
         names, parameters = selection.names()
         since, until = selection.since_ms // QUARTER_MS * QUARTER_MS, sums.round_up(selection.until_ms, QUARTER_MS)
         for period in (sums.totals_in(*tile) for tile in sums.cover(since, until)):
-            sql = f"SELECT cause, sum(requests) FROM refusal_totals WHERE {period} AND {names} GROUP BY cause"
-            counts.update({cause: int(count) for cause, count in self._shared(sql, *parameters)})
+            sql = f"SELECT {by}, sum(requests) FROM refusal_totals WHERE {period} AND {names} GROUP BY 1"
+            counts.update({original_name(name): int(count) for name, count in self._shared(sql, *parameters)})
         return counts
 
     def closings(self) -> list[Closing]:

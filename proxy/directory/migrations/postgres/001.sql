@@ -34,6 +34,14 @@ CREATE TABLE directory_key_uses (
     time_ms bigint NOT NULL
 );
 
+CREATE TABLE directory_sign_ins (
+    token text PRIMARY KEY,  -- hashed, as is the key
+    key text NOT NULL,
+    expires_ms bigint NOT NULL
+);
+CREATE INDEX directory_sign_ins_by_key ON directory_sign_ins (key);
+CREATE INDEX directory_sign_ins_by_end ON directory_sign_ins (expires_ms);
+
 CREATE TABLE webhook_deliveries (
     webhook text NOT NULL,
     event_id text NOT NULL,

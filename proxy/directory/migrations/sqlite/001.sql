@@ -33,6 +33,14 @@ CREATE TABLE directory_key_uses (
     time_ms INTEGER NOT NULL
 );
 
+CREATE TABLE directory_sign_ins (
+    token TEXT PRIMARY KEY,  -- hashed, as is the key
+    key TEXT NOT NULL,
+    expires_ms INTEGER NOT NULL
+);
+CREATE INDEX directory_sign_ins_by_key ON directory_sign_ins (key);
+CREATE INDEX directory_sign_ins_by_end ON directory_sign_ins (expires_ms);
+
 CREATE TABLE webhook_deliveries (
     webhook TEXT NOT NULL,
     event_id TEXT NOT NULL,
