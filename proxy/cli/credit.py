@@ -12,8 +12,8 @@ from proxy.admin.credit import GrantView, NewGrant
 from proxy.admin.session import Session
 from proxy.admin.views import Paging, checked
 from proxy.billing.balances import BalanceView
+from proxy.billing.formats import Row, printable
 from proxy.cli.management import common_options, every, local_time, run, settings_at, show, show_json
-from proxy.cli.report.formats import Row, printable
 from proxy.cli.tenants import tenant_name
 from proxy.config import Config
 from proxy.ledger import Ledger

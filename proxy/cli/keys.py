@@ -14,6 +14,7 @@ from proxy.admin.keys import IssuedKey, KeyQuery, KeyView, NewKey, Rotation
 from proxy.admin.session import Session, not_found
 from proxy.admin.tenants import TenantQuery
 from proxy.admin.views import checked
+from proxy.billing.formats import Row, printable
 from proxy.cli.management import (
     common_options,
     every,
@@ -26,7 +27,6 @@ from proxy.cli.management import (
     show_json,
     unset_option,
 )
-from proxy.cli.report.formats import Row, printable
 from proxy.cli.tenants import tenant_name
 from proxy.config import Config, load_for_reports
 from proxy.directory.credentials import digest_of, fingerprint, new_key

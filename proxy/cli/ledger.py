@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from proxy.billing.formats import printable
 from proxy.cli.options import config_option, data_dir_option, storage_settings
-from proxy.cli.report.formats import printable
 from proxy.config import ConfigError
 from proxy.ledger import LedgerError, Reader, Selection, backup, unsaved
 from proxy.usage import Record

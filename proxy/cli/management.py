@@ -14,8 +14,8 @@ import msgspec
 
 from proxy.admin.session import Session
 from proxy.admin.views import Page, as_json
+from proxy.billing.formats import Row, printable, table
 from proxy.cli.options import config_option, data_dir_option
-from proxy.cli.report.formats import Row, printable, table
 from proxy.config import Config, ConfigError, load
 from proxy.config.crosschecks import UNSHARED_DIRECTORY
 from proxy.directory import DirectoryStore

@@ -10,11 +10,11 @@ import click
 from proxy.admin import statements as operations
 from proxy.admin.session import Session, not_found
 from proxy.billing import statements, verification
+from proxy.billing.formats import FORMATS, printable
 from proxy.billing.lines import Breakdown
 from proxy.cli import management
 from proxy.cli.options import config_option, data_dir_option
 from proxy.cli.report import periods, saved, statement_views, views
-from proxy.cli.report.formats import FORMATS, printable
 from proxy.cli.report.output import note, write
 from proxy.config import Config
 from proxy.directory import Directory

@@ -13,6 +13,7 @@ from proxy.admin import tenants
 from proxy.admin.session import Session
 from proxy.admin.tenants import TenantQuery, TenantView
 from proxy.admin.views import checked
+from proxy.billing.formats import Row, printable
 from proxy.cli.management import (
     common_options,
     every,
@@ -24,7 +25,6 @@ from proxy.cli.management import (
     show_json,
     unset_option,
 )
-from proxy.cli.report.formats import Row, printable
 from proxy.config import LONGEST_NAME, is_name
 from proxy.ledger import Reader
 

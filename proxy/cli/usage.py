@@ -14,9 +14,9 @@ from typing import Any
 
 import click
 
+from proxy.billing.formats import FORMATS
 from proxy.cli.options import storage_settings
 from proxy.cli.report import periods, views
-from proxy.cli.report.formats import FORMATS
 from proxy.cli.report.output import LINES_A_WRITE, note, write
 from proxy.config import ConfigError
 from proxy.ledger import ArchiveError, LedgerError, Reader, Selection, Snapshot

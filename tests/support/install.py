@@ -31,6 +31,7 @@ PACKAGES = {
     "git": Packages("git", "git", "git"),
     "node": Packages("nodejs", "nodejs", "node"),
     "npm": Packages("npm", "nodejs", "node"),
+    "chromium": Packages("chromium", None, None),
     "nginx": Packages("nginx-light", "nginx", "nginx"),
 }
 GROUPS = {"test": PACKAGES.keys() - {"node", "npm"}, "live": {"redis-server", "node", "npm"}}

@@ -7,7 +7,7 @@ from itertools import islice
 
 import click
 
-from proxy.cli.report.formats import printable
+from proxy.billing.formats import printable
 
 LINES_A_WRITE = 500
 

@@ -11,8 +11,8 @@ import click
 import msgspec
 
 from proxy.billing.exports import DECIMALS, ExportedRecord, imported
+from proxy.billing.formats import printable
 from proxy.billing.statements import Statement
-from proxy.cli.report.formats import printable
 from proxy.usage import Record
 
 _decode = json.JSONDecoder(parse_float=Decimal).decode

@@ -1,4 +1,4 @@
-"""Statements as text. The names of CSV's columns are a contract with users' scripts."""
+"""Statements as text."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,20 +6,17 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from proxy.billing.exports import decimal, scaled
+from proxy.billing.formats import Exact, Row, printable, table
 from proxy.billing.lines import Line
+from proxy.billing.statement_csv import as_csv
 from proxy.billing.statements import Statement
-from proxy.cli.report.formats import Exact, Row, comma_separated, printable, table
 
-_CSV = (
-    *("tenant", "month", "group", "model", "item", "late", "quantity", "unit", "unit_price", "amount", "currency"),
-    *("total", "rounded_total", "closed", "digest", "metadata"),
-)
 _PER = {"token": (6, "1M tokens"), "millisecond": (3, "second")}  # prices as the config file has them
 
 
 def text_of(statements: Sequence[Statement], form: str, *, is_one: bool) -> Iterator[str]:
     if form == "csv":
-        yield from comma_separated(_CSV, (_csv_row(each, line) for each in statements for line in each.lines))
+        yield from as_csv(statements)
     elif form == "json":
         yield json.dumps(msgspec.to_builtins(statements[0] if is_one else statements), indent=2) + "\n"
     elif form == "jsonl":
@@ -28,15 +25,6 @@ def text_of(statements: Sequence[Statement], form: str, *, is_one: bool) -> Iter
         for number, statement in enumerate(statements):
             yield "\n" * bool(number)
             yield from _for_people(statement)
-
-
-def _csv_row(statement: Statement, line: Line) -> Row:
-    return (
-        *(statement.tenant, statement.month, line.group, line.model, line.item, line.late, line.quantity, line.unit),
-        *(line.unit_price and Exact(line.unit_price), Exact(line.amount), statement.currency),
-        *(Exact(statement.total), Exact(statement.rounded_total), statement.closed, statement.digest),
-        json.dumps(statement.metadata, ensure_ascii=False),
-    )
 
 
 def _for_people(statement: Statement) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import astuple, replace
 
 from proxy.billing.exports import DECIMALS, ExportedRecord, decimal, exported
-from proxy.cli.report.formats import Cell, Exact, Row
+from proxy.billing.formats import Cell, Exact, Row
 from proxy.ledger import Selection, Snapshot, TooMuch, Totals
 from proxy.ledger.calendar import Unit, buckets, local_time
 from proxy.usage import Record
