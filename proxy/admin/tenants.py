@@ -1,8 +1,9 @@
 """Tenants. Those of the config file can be read, suspended and resumed here, and are otherwise the file's."""
 
 import asyncio
+import heapq
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import islice
 from typing import Annotated, Any
 
 from msgspec.structs import replace
@@ -18,7 +19,6 @@ from proxy.admin.views import (
     checked,
     etag_of,
     merged,
-    next_names,
     page_of,
     settings_in,
 )
@@ -54,7 +54,7 @@ async def list_tenants(session: Session, query: TenantQuery) -> Page[TenantView]
     """List tenants by name."""
     session.require_admin()
     directory = session.directory
-    names = await asyncio.to_thread(next_names, _matching(directory, query), query)
+    names = await asyncio.to_thread(lambda: list(islice(_matching(directory, query), query.limit + 1)))
     return page_of([view_of(directory, name) for name in names], query.limit, lambda view: view.name)
 
 
@@ -213,15 +213,17 @@ def _closing(session: Session, directory: Directory, name: str, *, keep: bool) -
 
 
 def _matching(directory: Directory, query: TenantQuery) -> Iterator[str]:
-    listed, wanted = directory.config.tenants, (query.search or "").casefold()
+    """By name, so the cursor holds good when its tenant has been removed."""
+    listed, wanted, after = directory.config.tenants, (query.search or "").casefold(), query.after or ""
     if listed is None:
         return
     stored = (
         (each.name, each.settings.get("display_name"))
-        for each in directory.entries.all(StoredTenant)
+        for each in directory.entries.in_order(StoredTenant, after)
         if each.name not in listed and (query.include_archived or each.archived_ms is None)
     )
-    for name, shown in chain(((name, each.display_name) for name, each in listed.items()), stored):
+    from_file = sorted((name, each.display_name) for name, each in listed.items() if name > after)
+    for name, shown in heapq.merge(from_file, stored):
         if not wanted or wanted in name.casefold() or wanted in (shown or "").casefold():
             yield name
 

@@ -1,5 +1,6 @@
 """One section by itself, as the management API takes and gives it: read by the file's rules, and written back."""
 
+import json
 from datetime import date, datetime
 from decimal import Decimal
 from types import NoneType, UnionType
@@ -42,12 +43,19 @@ def read_section(kind: type[S], written: object) -> S:
 def as_written(section: Section) -> dict[str, Any]:
     """The keys that were set, as JSON that `read_section` reads back. Money is text."""
     fields = type(section).model_fields
-    # A null is a key left out, so a None that was set can only have been written as `unlimited`.
     return {
-        field.alias or key: "unlimited" if (value := getattr(section, key)) is None else _plain(value)
+        field.alias or key: _field_as_written(getattr(section, key), field.annotation)
         for key, field in fields.items()
         if key in section.model_fields_set
     }
+
+
+def _field_as_written(value: object, annotation: object) -> object:
+    if value is None:  # a null is a key left out, so a None that was set can only have been written so
+        return "unlimited"
+    if Any in get_args(annotation):  # free JSON, in which a Decimal is a number and not money
+        return json.loads(json.dumps(value, default=float))
+    return _plain(value)
 
 
 def _plain(value: object) -> object:

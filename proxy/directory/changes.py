@@ -82,7 +82,7 @@ def newer_than(db: Database, since: Position | None) -> Batch | None:
         return None
     if since and not has_seen(db, since):
         since = None
-    # With one bound and no statistics yet, PostgreSQL would read the whole table.
+    # With one bound and no statistics yet, PostgreSQL would plan for a third of the table.
     sql = "SELECT kind, name, revision, body FROM directory_entries WHERE revision > ? AND revision <= ?"
     return Batch(since, last, db.rows(sql, [since.revision if since else 0, last.revision]))
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from proxy import config
 from tests.support import eventually
 
 
@@ -29,6 +30,24 @@ def test_what_was_read_can_be_sent_back_and_money_is_exact_text(manage, name):
     assert made["limits"] == {"cost_per_day": "0.100000000001", "tokens_per_day": 5_000_000}
     assert manage("PUT", f"tenants/{name}", made) == made == manage("GET", f"tenants/{name}")
     assert len(manage("GET", f"audit?tenant={name}")["data"]) == 1
+
+
+def test_every_kind_of_setting_is_stored_as_the_file_reads_it(manage, name, tmp_path):
+    settings = {
+        "prepaid": True,
+        "low_balance": "1.5",
+        "prices": {"smol": {"input": 0.1, "output": "0,30"}},
+        "price_changes": {"smol": [{"from": "2027-02-01", "input": 1.125}]},
+        "user_limits": {"requests_per_minute": 20, "cost_per_day": "unlimited"},
+        "models": "smol",
+        "request": {"set": {"priority": 10, "top_p": 0.5, "tag": "10", "x": {"on": True}}, "remove": ["keep_alive"]},
+    }
+    file = config.parse({"upstreams": {"name": "a", "url": "127.0.0.1:1"}, "tenants": {name: settings}}, tmp_path)
+    made = manage("PUT", f"tenants/{name}", settings)
+
+    assert config.read_section(config.Tenant, {key: made[key] for key in settings}) == file.tenants[name]
+    assert manage("PATCH", f"tenants/{name}", {}) == manage("GET", f"tenants/{name}") == made
+    assert made["request"]["set"] == settings["request"]["set"]
 
 
 def test_a_patch_merges_and_a_null_removes(manage, name):

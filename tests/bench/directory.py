@@ -7,6 +7,7 @@ import asyncio
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -84,9 +85,8 @@ def measure(folder: Path, url: str, count: int, seconds: float) -> Iterator[tupl
                 gaps = asyncio.run(chunk_gaps(first.url, seconds, "sk-45"))
                 changing.result()
             yield "The same, during changes", spread(gaps)
-            began = time.perf_counter()
-            manage("GET", "tenants")
-            yield "A page of tenants, ms", f"{(time.perf_counter() - began) * 1000:.0f}"
+            pages = timeit.repeat(lambda: manage("GET", "tenants"), number=1, repeat=2)
+            yield "A page of tenants, ms (after a change / again)", " / ".join(f"{each * 1000:.0f}" for each in pages)
             yield "A replica's memory, MB", f"{process.memory_info().rss / 1e6:.0f}"
 
 
