@@ -91,10 +91,15 @@ def allocate(grants: Sequence[Grant], spent_by_span: Mapping[int, int], now_ms: 
     return Allocation(balance, funds.unspent(), expired)
 
 
-def balance_at(grants: Iterable[Grant], spent_by_span: Mapping[int, int], at_ms: int) -> Balance:
-    """The balance as a month ends at `at_ms`. Credit that expires at that very moment expired in that month."""
+def balance_at(
+    grants: Iterable[Grant], spent_by_span: Mapping[int, int], at_ms: int, now_ms: int = UNLIMITED
+) -> Balance:
+    """The balance as a month ends at `at_ms`. Credit that expires at that very moment expired in that month.
+
+    If that is still to come, what will expire by then has not yet.
+    """
     earlier = {span: spent for span, spent in spent_by_span.items() if span < at_ms}
-    return allocate([grant for grant in grants if grant.time_ms < at_ms], earlier, at_ms).balance
+    return allocate([grant for grant in grants if grant.time_ms < at_ms], earlier, min(at_ms, now_ms)).balance
 
 
 def span_at(grants: Iterable[Grant], time_ms: int, month: range) -> range:

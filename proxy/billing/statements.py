@@ -260,15 +260,16 @@ def _credit(
     spent = snapshot.credit_spent(tenants)
     late_at_start, late_at_end = map(snapshot.credit_spent_late, (before, month.name))
     earlier = _stored(snapshot, before, tenants)
+    now_ms = int(directory.clock() * 1000)
     for name in names:
         grants = directory.grants(name)
         if not (grants or name in spent):
             continue
-        opening = balance_at(grants, Counter(spent.get(name)) - late_at_start[name], month.since_ms)
+        opening = balance_at(grants, Counter(spent.get(name)) - late_at_start[name], month.since_ms, now_ms)
         if name in earlier and (was := earlier[name].credit):
             to_date = was.granted_to_date, was.spent_to_date, was.expired_to_date
             opening = Balance(*(scaled(each, 12) for each in to_date))
-        ending = balance_at(grants, Counter(spent.get(name)) - late_at_end[name], month.until_ms)
+        ending = balance_at(grants, Counter(spent.get(name)) - late_at_end[name], month.until_ms, now_ms)
         moved = ending.since(opening)
         summary = CreditSummary(
             opening=amount(opening.left),

@@ -168,7 +168,7 @@ class Life:
         with closing(Reader(self.proxies[0].data_dir, self.postgres_url)) as reader, reader.snapshot() as snapshot:
             records = list(snapshot.records(Selection()))
         assert len(records) == self.answered
-        return [records]
+        return [records]  # true even if there are none
 
     def enter(self, record):
         price = dict(LIST_PRICE)
