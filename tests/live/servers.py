@@ -55,22 +55,25 @@ class LlamaCpp(InferenceServer):
 
 class Ollama(InferenceServer):
     def start(self) -> Self:
-        program, modelfile = provision.ollama(), self.folder / "Modelfile"
-        modelfile.write_text(MODELFILE.format(model=provision.model(), context=CONTEXT))
-        env = os.environ | {
+        self._env = os.environ | {
             "HOME": str(self.folder),
             "OLLAMA_HOST": f"127.0.0.1:{self.port}",
             "OLLAMA_MODELS": str(self.folder / "models"),
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_KEEP_ALIVE": "1h",
         }
-        self.spawn([program, "serve"], env=env)
+        self.spawn([provision.ollama(), "serve"], env=self._env)
         self.wait_for("/api/version")
-        created = subprocess.run([program, "create", "smol", "-f", modelfile], env=env, capture_output=True, text=True)
+        self.create("smol", MODELFILE.format(model=provision.model(), context=CONTEXT))
+        return self
+
+    def create(self, name: str, modelfile: str) -> None:
+        (path := self.folder / "Modelfile").write_text(modelfile)
+        command = [provision.ollama(), "create", name, "-f", path]
+        created = subprocess.run(command, env=self._env, capture_output=True, text=True)
         if created.returncode:
             self.kill()
             raise RuntimeError(f"ollama create failed: {created.stderr}")
-        return self
 
 
 class LlamaCppPython(InferenceServer):

@@ -21,30 +21,36 @@ WIDTH = 32
 POSITIONS = 2 * CONTEXT
 
 
-class ScriptedLlamaCpp(LlamaCpp):
+class StubModel:
     """Its folder is also the model's tokenizer, for a config to name."""
 
-    def __init__(self, folder: Path, family: Family, *options: object) -> None:
+    def __init__(self, folder: Path, family: Family) -> None:
         template = (provision.llama_cpp_models() / family.template).read_text()
         self._tokenizer = _write_tokenizer(folder, family, template)
         codes = np.random.default_rng(0).standard_normal((self._tokenizer.get_vocab_size(), WIDTH), np.float32)
         codes -= codes.mean(axis=1, keepdims=True)
         self._codes = codes / codes.std(axis=1, keepdims=True)
-        self._file = folder / "stub.gguf"
         self._end = self._tokenizer.token_to_id(family.ends[0])
-        _write_model(self._file, family, template, self._tokenizer, self._codes)
-        sizes = ["--ctx-size", POSITIONS, "--cache-ram", 0]
-        super().__init__(folder, "--model", self._file, "--alias", family.name, "--temp", 0, *sizes, *options, slots=1)
+        self.file = folder / "stub.gguf"
+        _write_model(self.file, family, template, self._tokenizer, self._codes)
 
     def script(self, prompt_tokens: int, answer: str) -> int:
-        """Sets what follows a prompt of this length, and returns its tokens. Anywhere else the model ends its turn."""
+        """Sets what follows a prompt of this length, and returns its tokens. Elsewhere the model ends its turn."""
         ids = self._tokenizer.encode(answer, add_special_tokens=False).ids
         predicted = np.full(POSITIONS, self._end)
         predicted[prompt_tokens - 1 :][: len(ids)] = ids
-        with self._file.open("r+b") as file:
+        with self.file.open("r+b") as file:
             file.seek(-POSITIONS * WIDTH * 4, 2)  # the position embeddings end the file
             file.write((self._codes[predicted] * 1000).tobytes())
         return len(ids)
+
+
+class ScriptedLlamaCpp(LlamaCpp):
+    def __init__(self, folder: Path, family: Family) -> None:
+        model = StubModel(folder, family)
+        self.script = model.script
+        sizes = ["--ctx-size", POSITIONS, "--cache-ram", 0]
+        super().__init__(folder, "--model", model.file, "--alias", family.name, "--temp", 0, *sizes, slots=1)
 
 
 def _write_tokenizer(folder: Path, family: Family, template: str) -> Tokenizer:

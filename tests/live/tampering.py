@@ -6,10 +6,14 @@ Relays that share a `Recording` have each chat generated once. Everything but ch
 import json
 import threading
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
-from tests.support import Answer, fetch, free_port
+from proxy.ledger import Reader
+from proxy.usage import Record
+from tests.support import Answer, Proxy, eventually, fetch, free_port
 
 Message = dict[str, Any]
 Tamper = Callable[[Message], Message | None]  # a body or a stream's chunk; None drops it
@@ -49,10 +53,21 @@ class Recording:
         return answer.chunks() if request.get("stream") else [answer.json()]
 
 
+@dataclass
+class Replay:
+    """In place of a `Recording`: any request gets the answer that was last set."""
+
+    server_url: str
+    next_answer: Answer | None = None
+
+    def answer(self, request: Message) -> Answer:
+        return self.next_answer
+
+
 class Relay(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, recording: Recording, tamper: Tamper, *, tokenize_routes: bool = True) -> None:
+    def __init__(self, recording: Recording | Replay, tamper: Tamper, *, tokenize_routes: bool = True) -> None:
         super().__init__(("127.0.0.1", free_port()), _Handler)
         self.recording, self.tamper, self.tokenize_routes = recording, tamper, tokenize_routes
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -74,7 +89,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
-        if self.path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
+        if self.path in (
+            "/v1/chat/completions",
+            "/v1/messages",
+            "/v1/responses",
+            "/v1/completions",
+            "/api/chat",
+            "/api/generate",
+        ):
             answer = self.server.recording.answer(json.loads(body))
             self._send(Answer(answer.status, answer.headers, _tampered(answer, self.server.tamper)))
         elif self.server.tokenize_routes:
@@ -85,13 +107,26 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, answer: Answer) -> None:
         self.send_response_only(answer.status)
         for name in ("Server", "Content-Type"):
-            self.send_header(name, answer.headers[name])
+            if name in answer.headers:
+                self.send_header(name, answer.headers[name])
         self.send_header("Content-Length", str(len(answer.body)))
         self.end_headers()
         self.wfile.write(answer.body)
 
     def log_message(self, *_: object) -> None:
         pass
+
+
+def recorded(proxy: Proxy, ids: list[str]) -> list[Record]:
+    """The records of these requests, once the ledger has them all."""
+    with closing(Reader(proxy.data_dir)) as reader:
+
+        def look() -> list[Record] | None:
+            with reader.snapshot() as snapshot:
+                records = [snapshot.record(id) for id in ids]
+            return records if all(records) else None
+
+        return eventually(look)
 
 
 def _tampered(answer: Answer, tamper: Tamper) -> bytes:

@@ -1,32 +1,20 @@
 """Recounts of tool calls, reasoning and cut streams against real llama.cpp's own counts. Prints its figures."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import mean
 
 import pytest
 
-from proxy.ledger import Reader, Selection
 from tests.live.agent_exchanges import CUT, PROMPTS, WHOLE, Exchange, exchanges
 from tests.live.families import FAMILIES, HELD_OUT
 from tests.live.stub_model import ScriptedLlamaCpp
-from tests.live.tampering import Relay, untouched
-from tests.support import Answer, Proxy, eventually
+from tests.live.tampering import Relay, Replay, recorded, untouched
+from tests.support import Proxy
 
 GROUPS = {"built with": FAMILIES, "held out": HELD_OUT}
 # Whether a tokenizer is configured, and whether the server's routes can be reached.
 WAYS = {"a configured tokenizer": (True, False), "the server's routes": (False, True), "both": (True, True)}
-
-
-@dataclass
-class Replay:
-    """Stands in for a `Recording`: any request gets the answer that was last set."""
-
-    server_url: str
-    next_answer: Answer | None = None
-
-    def answer(self, request):
-        return self.next_answer
 
 
 @dataclass
@@ -59,14 +47,7 @@ def bill(folder, servers, traffic, configured, routes) -> list[Result]:
         for exchange in traffic:
             replays[exchange.family].next_answer = exchange.answer
             ids.append(proxy.post(exchange.path, exchange.request, "sk-live").headers["x-tallygate-id"])
-        reader = stack.enter_context(closing(Reader(proxy.data_dir)))
-
-        def all_records():
-            with reader.snapshot() as snapshot:
-                records = {record.id: record for record in snapshot.records(Selection())}
-            return [records[id] for id in ids] if len(records) == len(ids) else None
-
-        records = eventually(all_records)
+        records = recorded(proxy, ids)
     return [
         Result(exchange, record.prompt_tokens if exchange.kind == PROMPTS else record.completion_tokens)
         for exchange, record in zip(traffic, records, strict=True)

@@ -102,7 +102,7 @@ class _Player(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if ("tokenize" in self.path or "template" in self.path) and "X-Test" not in self.headers:
+        if any(word in self.path for word in ("tokenize", "template", "/api/show")) and "X-Test" not in self.headers:
             self._answer(404, b"{}")
             return
         self.server.requests += 1
