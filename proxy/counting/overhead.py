@@ -31,7 +31,8 @@ _PRIORS = {
 _NOISE_TOKENS = 1.0
 _NOISE_SHARE = 0.005  # of the prompt
 _SURPRISING_DEVIATIONS = 4
-_SURPRISES_BEFORE_STARTING_AGAIN = 8  # in a row: the template has changed
+_SURPRISES_BEFORE_STARTING_AGAIN = 8  # the template has changed
+_FORGIVEN_BY_A_FIT = 0.25  # of a surprise
 
 
 class Shape(NamedTuple):
@@ -77,7 +78,7 @@ class Overhead:
     def _start(self) -> None:
         self._weights = [float(weight) for weight, _ in _PRIORS.values()]
         self._covariance = [[spread**2 * (row == column) for column in _PRIORS] for row, (_, spread) in _PRIORS.items()]
-        self._surprises = 0
+        self._surprises = 0.0
 
     def prompt_tokens(self, shape: Shape) -> int:
         return shape.content + max(1, round(_dot(self._weights, shape.measures)))
@@ -88,10 +89,10 @@ class Overhead:
         error = reported - shape.content - _dot(self._weights, shape.measures)
         if error**2 > _SURPRISING_DEVIATIONS**2 * variance:
             self._surprises += 1
-            if self._surprises == _SURPRISES_BEFORE_STARTING_AGAIN:
+            if self._surprises >= _SURPRISES_BEFORE_STARTING_AGAIN:
                 self._start()
             return
-        self._surprises = 0
+        self._surprises = max(0, self._surprises - _FORGIVEN_BY_A_FIT)
         for number, gain in enumerate(value / variance for value in leverage):
             self._weights[number] += gain * error
             row = self._covariance[number]

@@ -1,5 +1,6 @@
 """An answer as the model wrote it, less its end token: the parsed parts, put back into the template's layout."""
 
+import collections
 import json
 import re
 from collections.abc import Sequence
@@ -37,6 +38,12 @@ async def spell(choice: Choice, layout: Layout, render: Render, *, continues: bo
     if continues and (first := _SLOT.search(form)):
         form = form[first.start(2) :]
     return filled(form, reasoning, text)
+
+
+def spell_as_usual(choice: Choice) -> str:
+    """With no template: each call as the JSON object that most models write, and no markers."""
+    calls = (b'{"name": "%b", "arguments": %b}' % (call.name, call.arguments) for call in choice.calls)
+    return b"\n".join(filter(None, [choice.reasoning, choice.text, *calls])).decode(errors="replace")
 
 
 def filled(form: str, reasoning: str, text: str) -> str:
@@ -81,7 +88,8 @@ async def _with_calls(
     form = _with_own_json(form, calls).partition(CUT)[0]
     # A template may write only the first call, or only a call's name.
     least = sum(len(call.name) + arguments.least_length(call.arguments) for call in calls) - len(CUT)
-    return form if len(form) >= least and all(call.name.removesuffix(CUT) in form for call in calls) else None
+    names = collections.Counter(call.name.removesuffix(CUT) for call in calls)
+    return form if len(form) >= least and all(form.count(name) >= times for name, times in names.items()) else None
 
 
 def _with_own_json(form: str, calls: list[_Call]) -> str:

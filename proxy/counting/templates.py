@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from proxy.counting import habits
 from proxy.counting.layout import TOOLS, Layout, Message, Render, find_layout
 from proxy.counting.memo import Memo
-from proxy.counting.spelling import filled, spell
+from proxy.counting.spelling import filled, spell, spell_as_usual
 from proxy.counting.tokenizer import Tokenizer
 from proxy.counting.workers import SLICE_CHARS, Workers
 from proxy.evidence import Choice
@@ -46,7 +46,7 @@ class Templates:
             written = layout and await spell(choice, layout, template.render, continues=setting.continues)
             if written is not None:
                 return written
-        return None
+        return spell_as_usual(choice) if profile.shows_vocabulary and not own else None
 
     async def spell_begun(self, turn: Message, setting: habits.Setting, own: Tokenizer) -> str:
         """A turn that the model is to continue. If the model thinks, its thought is over, even an empty one."""

@@ -18,8 +18,8 @@ LETTERS = {"model": "gpt2", "pre": "qwen2", "tokens": ["a", "b", "ab"], "merges"
 class Ollama:
     """Its one word is `ab`."""
 
-    def __init__(self, model="other", **vocabulary):
-        self.identity = ("gpu", model)
+    def __init__(self, name="other", **vocabulary):
+        self.identity = ("gpu", name)
         self.shown = {f"tokenizer.ggml.{key}": value for key, value in (LETTERS | vocabulary).items()}
         self.asked = 0
 

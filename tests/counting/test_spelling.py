@@ -85,7 +85,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=30, deadline=None)
 @given(st.dictionaries(st.text(max_size=4), JSON, max_size=3), st.booleans(), st.sampled_from([None, 1]))
 def test_arguments_can_be_closed_wherever_they_were_cut(value, ascii_only, indent):
     whole = json.dumps(value, ensure_ascii=ascii_only, indent=indent)

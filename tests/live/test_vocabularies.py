@@ -9,6 +9,7 @@ from tests.live import provision
 
 _FORMATS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_BETWEEN = "\n__ggml_vocab_test__\n"
 
 
 def metadata(path) -> dict:
@@ -43,7 +44,7 @@ def test_every_text_has_as_many_tokens_as_in_llama_cpp(name):
     path = provision.llama_cpp_models() / f"ggml-vocab-{name}.gguf"
     found = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata(path).items()}
     tokenizer = GgufTokenizer(Vocabulary(**{key: found[key] for key in Vocabulary.__struct_fields__ if key in found}))
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(_BETWEEN).split(_BETWEEN)
     expected = [len(line.split()) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
 
     prefix = " " if name == "llama-spm" else ""  # which SentencePiece puts before a prompt, and not before an answer
