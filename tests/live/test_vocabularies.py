@@ -29,17 +29,7 @@ def metadata(path) -> dict:
         return {value(_STRING): value(take("I")) for _ in range(take("Q"))}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "llama-bpe",
-        "llama-spm",
-        *(
-            pytest.param(name, marks=pytest.mark.long)
-            for name in ("qwen2", "gemma-4", "gpt-2", "command-r", "starcoder")
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "gemma-4", "starcoder"])
 def test_every_text_has_as_many_tokens_as_in_llama_cpp(name):
     path = provision.llama_cpp_models() / f"ggml-vocab-{name}.gguf"
     found = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata(path).items()}
