@@ -53,7 +53,14 @@ class Recounts:
 
     async def prompt_total(self, enough: int = UNLIMITED) -> int:
         counts = await self.prompt(enough)
-        return Estimated(counts.total) if counts.source is Source.ESTIMATE else counts.total
+        if counts.source is not Source.ESTIMATE:
+            return counts.total
+        media = self._counter.media_tokens(self._model, self._prompt)
+        return Estimated(counts.total, guessed=min(counts.total, media.likely - media.least))
+
+    def learn_images(self, reported: int) -> None:
+        if not self.added_tokens:
+            self._counter.learn_images(self._model, self._prompt, reported)
 
     async def texts(self, texts: Sequence[str]) -> Counts:
         server, profile = self._server()

@@ -15,6 +15,7 @@ from proxy.catalog.profiles import UNKNOWN, Profile
 from proxy.config.schema import Config
 from proxy.counting import framing, habits, media, overhead, tiktokens
 from proxy.counting.estimate import Estimate
+from proxy.counting.image_costs import ImageCosts, MediaTokens
 from proxy.counting.learned import Learned
 from proxy.counting.loading import load_configured
 from proxy.counting.templates import Templates
@@ -43,6 +44,7 @@ class Counter:
         self._configured: dict[str, Tokenizer] = {}
         self._stand_in: Tokenizer = _ESTIMATE
         self._workers = Workers()
+        self._image_costs = ImageCosts()
         self._templates = Templates(self._workers)
         self._learned = Learned()
         self._warned: set[tuple[str, type]] = set()  # at most tokenizers x kinds of error
@@ -79,8 +81,17 @@ class Counter:
     def guess(self, model: str, prompt: Prompt) -> tuple[int, int]:
         """The likely and the greatest number of prompt tokens, without reading any text."""
         likely, at_most = framing.guess(prompt)
-        attached = self._media_tokens(model, prompt) if prompt.media else 0
-        return likely + attached, at_most + attached
+        if not prompt.media:
+            return likely, at_most
+        attached = self.media_tokens(model, prompt)
+        return likely + attached.likely, at_most + attached.most
+
+    def media_tokens(self, model: str, prompt: Prompt) -> MediaTokens:
+        return self._image_costs.tokens(model, self._config.model(model), prompt)
+
+    def learn_images(self, model: str, prompt: Prompt, reported: int) -> None:
+        """`reported` is the server's count of the whole prompt."""
+        self._image_costs.learn(model, self._config.model(model), prompt, reported)
 
     def audio_ms(self, sound: Media) -> int:
         return media.audio_ms(sound)
@@ -108,7 +119,7 @@ class Counter:
         if not prompt.media:
             return counts
         first, *others = counts.each or [0]
-        return Counts([first + self._media_tokens(model, prompt), *others], Source.ESTIMATE)
+        return Counts([first + self.media_tokens(model, prompt).likely, *others], Source.ESTIMATE)
 
     async def texts(
         self,
@@ -231,10 +242,6 @@ class Counter:
     def _tokenizer(self, model: str) -> Tokenizer | None:
         name = self._config.model(model).tokenizer
         return self._configured.get(name) if name else None
-
-    def _media_tokens(self, model: str, prompt: Prompt) -> int:
-        settings = self._config.model(model)
-        return sum(media.tokens(item, settings) for item in prompt.media)
 
 
 async def unpack(prompt: Prompt) -> Prompt:
