@@ -9,7 +9,7 @@ from proxy.buffers import BufferBudget
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.counting import Counter
-from proxy.directory import Directory, DirectoryStore
+from proxy.directory import Directory, DirectoryStore, SignIn
 from proxy.gateway import Gateway
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
@@ -31,6 +31,7 @@ class App:
         self._services = Services(
             config=config,
             directory=self.directory_store.directory,
+            sign_in=SignIn(config),
             pool=self.pool,
             counter=self.counter,
             limiter=self.limiter,
@@ -64,7 +65,7 @@ class App:
         async with AsyncExitStack() as started:
             # They close in reverse: settlements need the tokenizers and the pool, then the limiter, then the ledger.
             stores = (self.metrics, self.ledger, self.directory_store, self.limiter, self._services.stored)
-            for part in (*stores, self._billing, self.counter, self.pool):
+            for part in (*stores, self._services.sign_in, self._billing, self.counter, self.pool):
                 await part.start()
                 started.push_async_callback(part.close)
             self.metrics.follow(self._services.directory)  # a dead worker's table may be older than it
@@ -84,6 +85,7 @@ class App:
         self.limiter.reconfigure(config)
         self.metrics.reconfigure(config)
         self._services.buffers.reconfigure(config)
+        self._services.sign_in.reconfigure(config)
         self._services.config = config
         self.directory_store.reconfigure(config)
 

@@ -72,9 +72,14 @@ class Gateway:
                 return web.Response(status=204)
             if route is None and f"{request.method} {path}" not in services.config.passthrough:
                 raise _no_such_route(request.method, path)
-            caller = services.directory.identify(request.headers, request.remote)
+            try:
+                caller = services.directory.identify(request.headers, request.remote)
+            except Refusal:
+                if (caller := await services.sign_in.identify(request.headers, services.directory)) is None:
+                    raise
             if isinstance(route, Metered):
-                ticket = Ticket(caller, path, request.headers, headers.credentials(request, caller, services))
+                credentials = headers.credentials(request, caller, services)
+                ticket = Ticket(caller, path, request.headers, credentials, services.config.user_header)
                 return await meter(request, route, ticket, self._books)
             return await self._free(request, route, caller, dialect)
         except Refusal as refusal:

@@ -31,7 +31,7 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
         pinned = await account.locate_earlier_turns()
         if not services.ledger.accepting:
             raise Refusal(503, "ledger_unavailable", "Usage cannot be recorded just now.", retry_after_ms=5000)
-        await account.reserve()
+        await account.reserve((request.content_length or 0) if lease.size else None)
     except Refusal as refusal:
         refusal.model = call.model
         raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from proxy.buffers import BufferBudget
 from proxy.config import Config
 from proxy.counting import Counter
-from proxy.directory import Directory
+from proxy.directory import Directory, SignIn
 from proxy.ledger import Ledger
 from proxy.limits import Limiter
 from proxy.metrics import Metrics
@@ -18,6 +18,7 @@ from proxy.upstreams import Pool
 class Services:
     config: Config
     directory: Directory
+    sign_in: SignIn
     pool: Pool
     counter: Counter
     limiter: Limiter

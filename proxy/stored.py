@@ -69,7 +69,7 @@ class StoredResponses:
         if _ID.fullmatch(response_id):
             try:
                 await self._save_unsaved()  # one of them may contest this id
-                stored = await self._store.holder(response_id, caller.tenant)
+                stored = await self._store.holder(response_id, _owner(caller))
             except _STORE_ERRORS as error:
                 log.warning("the owner of a stored response cannot be looked up: %s", error)
                 message = "The owner of a stored response cannot be checked just now."
@@ -82,7 +82,7 @@ class StoredResponses:
         """A claim that cannot be saved now, or whose saving is cancelled, is saved as soon as it can be."""
         if not _ID.fullmatch(response_id):
             return
-        claim, saved = Claim(response_id, caller.tenant, upstream_name, tokens), False
+        claim, saved = Claim(response_id, _owner(caller), upstream_name, tokens), False
         try:
             await self._store.save(claim)
             saved = True
@@ -109,6 +109,11 @@ class StoredResponses:
                 self._has_unsaved.clear()
             except _STORE_ERRORS as error:
                 log.debug("stored responses' owners still cannot be saved: %s", error)
+
+
+def _owner(caller: Caller) -> str:
+    """What a signed-in user stores is that user's alone. No tenant's name has a line break."""
+    return f"{caller.tenant}\n{caller.user}" if caller.user else caller.tenant
 
 
 class _InRedis:

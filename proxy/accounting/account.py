@@ -44,6 +44,7 @@ class Account:
         self._services = services = books.services
         self.ticket = ticket
         self.call = call
+        self._user = ticket.user or call.user
         self.resolution = services.pool.catalog.resolve(call.model, call.adapters)
         self._entitlement = books.entitlements.of(ticket.caller, self.resolution, services.config)
         self.model = self._entitlement.name
@@ -78,7 +79,7 @@ class Account:
         self._recounts.added_tokens += stored.tokens
         return stored.upstream
 
-    async def reserve(self) -> None:
+    async def reserve(self, announced_bytes: int | None = None) -> None:
         ticket, call, services = self.ticket, self.call, self._services
         profile = services.pool.serving(self.resolution.routed_name).profile
         self._own_cap, self._hides_output = call.binding_cap(profile), call.hides_output(profile)
@@ -98,6 +99,8 @@ class Account:
             cap=self._own_cap,
             context_window=self.resolution.model.window,
             audio_ms=self._recording_ms(),
+            user=self._user,
+            announced_bytes=announced_bytes,
         )
         self.hold = await services.limiter.reserve(ask)
 
@@ -259,6 +262,8 @@ class Account:
         self.hold.settle(record)
         model_label = self._books.model_label(self.model, served=bill is not NOTHING)
         self._books.announce(Settlement(record, self.ticket, model_label, bill.odd))
+        if case.whole and bill.prompt_source is Source.UPSTREAM and self.call.prompt.media:
+            self._recounts.learn_images(bill.usage.prompt_tokens)
         if case.whole and bill.prompt_source is Source.UPSTREAM and self._recounts.wants_lesson():
             self._books.run_if_idle(lambda: self._recounts.learn(bill.usage.prompt_tokens))
         if case.whole and bill.reason is None and random.random() < self._services.config.ledger.audit_sample:
@@ -338,6 +343,8 @@ class Account:
             ttft_ms=self.ttft_ms,
             duration_ms=ticket.elapsed_ms(),
             tally=self.hold.tally,
+            user=self._user,
+            tags=ticket.tags,
             credit_span=self.hold.credit_span,
             requested_model=self.call.model,
             request_id=(ticket.request_id or "")[:MAX_REQUEST_ID].encode(errors="replace").decode(),

@@ -62,6 +62,8 @@ class Session:
         """It says nothing of whether the tenant exists: one that a gateway names has records, but no entry."""
         if not self.caller.admin and tenant != self.caller.tenant:
             raise forbidden("This key belongs to another tenant.")
+        if self.caller.user:
+            raise forbidden("A sign-in token shows only its own user's usage.")
 
     def require_match(self, etag: str | None) -> None:
         """`etag` is that of the object as it is under the lock, or None if there is none."""

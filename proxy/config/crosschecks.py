@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
+from proxy.config.locations import Address
 from proxy.config.problems import KeyPath, Problem, dotted, nearest
 from proxy.config.schema import Config, Key, Limits, Plan
 from proxy.usage import Tariff
@@ -17,7 +19,7 @@ UNSHARED_DIRECTORY = (
 
 
 def contradictions(config: Config) -> Iterator[Problem]:
-    for check in (_process, _upstreams, _names, _redis, _files, _aliases, _plans, _keys):
+    for check in (_process, _upstreams, _names, _redis, _oidc, _files, _aliases, _plans, _keys):
         yield from check(config)
 
 
@@ -51,6 +53,21 @@ def _redis(config: Config) -> Iterator[Problem]:
         yield Problem(("redis", "prefix"), "must have no braces, which Redis Cluster reads as a key's slot")
 
 
+def _oidc(config: Config) -> Iterator[Problem]:
+    if config.oidc and config.tenants is None:
+        yield Problem(
+            ("oidc",), "would check nobody, since with no `tenants` everyone is admitted; write `tenants: {}`"
+        )
+    first: dict[str, int] = {}
+    for index, each in enumerate(config.oidc):
+        if (each.fixed_tenant is None) == (each.tenant_claim is None):
+            yield Problem(("oidc", index), "must have either `fixed_tenant` or `tenant_claim`, to name its tenants")
+        if not each.audience:
+            yield Problem(("oidc", index, "audience"), "is empty; give the audience that tokens for this proxy have")
+        if first.setdefault(each.issuer, index) != index:
+            yield Problem(("oidc", index, "issuer"), f"is also oidc[{first[each.issuer]}]'s; list both audiences there")
+
+
 def _files(config: Config) -> Iterator[Problem]:
     files: dict[KeyPath, Path | None] = {
         (key, file): getattr(tls, file)
@@ -60,6 +77,7 @@ def _files(config: Config) -> Iterator[Problem]:
     }
     files["redis", "ca_file"] = config.redis.ca_file if config.redis else None
     files |= {("upstreams", index, "ca_file"): upstream.ca_file for index, upstream in enumerate(config.upstreams)}
+    files |= {("oidc", index, "ca_file"): each.ca_file for index, each in enumerate(config.oidc)}
     for path, file in files.items():
         if file and not (os.access(file, os.R_OK) and file.is_file()):
             yield Problem(path, "is not a readable file; give its path, which starts at the config file's folder")
@@ -110,7 +128,7 @@ def warnings(config: Config) -> list[str]:
             f"{config.listen} is open to the network and there is no `tenants` section: "
             "anyone who can reach it can use the upstreams"
         )
-    if config.tenants is not None and config.tenant_header is None:
+    if config.tenants is not None and config.tenant_header is None and not config.oidc:
         keyless = [name for name, tenant in config.tenants.items() if not tenant.keys]
         if not (config.tenants or config.has_owner):
             found.append("`tenants` lists nobody, so every request is refused until `tallygate tenants` adds someone")
@@ -118,6 +136,11 @@ def warnings(config: Config) -> list[str]:
             found.append(f"these tenants have no keys, so nobody can act as them: {_some(keyless)}")
         if config.default_plan:
             found.append("`default_plan` has no effect: it is for tenants that are not listed, and those are refused")
+    found += [
+        f"the issuer {each.issuer} is not https, so whoever can alter its traffic can sign in as anyone"
+        for each in config.oidc
+        if (url := urlsplit(each.issuer)).scheme == "http" and not Address(url.hostname or "", 0).is_loopback
+    ]
     if config.has_owner and config.redis and not config.ledger.postgres:
         found.append(UNSHARED_DIRECTORY)
     return found
@@ -127,6 +150,7 @@ def _every_limits(config: Config) -> Iterator[Limits | None]:
     holders: list[Plan] = [*config.plans.values(), *(config.tenants or {}).values()]
     for holder in holders:
         yield holder.limits
+        yield holder.user_limits
         yield from holder.model_limits.values()
     yield from (key.limits for _, key in config.keyring.values())
 

@@ -63,6 +63,13 @@ def _webhook_url(value: object) -> str:
     return _split(text(value), ("https", "http"), "https://billing.example.com/tallygate").geturl()
 
 
+def _issuer_url(value: object) -> str:
+    parts = _split(text(value), ("https", "http"), "https://id.example.com/realms/staff")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("must have no user, password or query")
+    return parts.geturl().removesuffix("/.well-known/openid-configuration").rstrip("/")
+
+
 def _redis_url(value: object) -> str:
     url = re.sub(r"^valkey(?=s?://)", "redis", text(value))
     if url.startswith("unix://"):
@@ -132,6 +139,7 @@ def _tokenizer(value: object, info: ValidationInfo) -> str:
 HostAndPort = Annotated[Address, PlainValidator(address)]
 UpstreamUrl = Annotated[str, PlainValidator(_upstream_url)]
 WebhookUrl = Annotated[str, PlainValidator(_webhook_url)]
+IssuerUrl = Annotated[str, PlainValidator(_issuer_url)]
 RedisUrl = Annotated[str, PlainValidator(_redis_url)]
 PostgresUrl = Annotated[str, PlainValidator(_postgres_url)]
 Origin = Annotated[str, PlainValidator(_origin)]

@@ -16,6 +16,7 @@ from proxy.config.locations import (
     Address,
     HeaderName,
     HostAndPort,
+    IssuerUrl,
     Location,
     Network,
     Origin,
@@ -203,6 +204,17 @@ class Tenant(TenantTerms):
     keys: Annotated[list[Key], AS_LIST] = Field(default_factory=list)
 
 
+class Oidc(Section):
+    """An OpenID provider whose tokens stand for keys."""
+
+    issuer: IssuerUrl  # with no trailing slash, once loaded
+    audience: Annotated[list[Text], AS_LIST]
+    fixed_tenant: Name | None = None
+    tenant_claim: Name | None = None
+    user_claim: Name = "sub"
+    ca_file: Location | None = None
+
+
 class TenantHeader(Section):
     name: HeaderName
     trusted: Annotated[list[Network], AS_LIST]
@@ -314,6 +326,8 @@ class Config(Section):
     default_plan: Name | None = None
     tenants: dict[Name, Tenant] | None = None
     tenant_header: TenantHeader | None = None
+    user_header: HeaderName | None = None
+    oidc: Annotated[list[Oidc], AS_LIST] = []
     admin_keys: Annotated[list[AdminKey], AS_LIST] = []
     webhooks: Annotated[list[Webhook], AS_LIST, at_most(20)] = []
     observe_only: Flag = False

@@ -9,6 +9,7 @@ store      keeps the newest Directory at hand, and writes changes to the databas
 from proxy.directory.changes import Author, Change
 from proxy.directory.credentials import fingerprint
 from proxy.directory.directory import Directory
+from proxy.directory.sign_in import SignIn
 from proxy.directory.store import DirectoryStore
 
-__all__ = ["Author", "Change", "Directory", "DirectoryStore", "fingerprint"]
+__all__ = ["Author", "Change", "Directory", "DirectoryStore", "SignIn", "fingerprint"]

@@ -27,6 +27,16 @@ def presented_digests(headers: Mapping[str, str]) -> list[bytes]:
     return [digest_of(key) for name in _KEY_HEADERS if name in headers and (key := _bare(headers[name]))]
 
 
+def presented_token(headers: Mapping[str, str]) -> str | None:
+    """What has the form of a JWT."""
+    credentials = (_bare(headers[name]) for name in _KEY_HEADERS if name in headers)
+    return next((each for each in credentials if each.count(".") == 2 and each.isascii()), None)
+
+
+def invalid_token(cause: str) -> Refusal:
+    return unauthorized("invalid_token", f"This sign-in token is not accepted: {cause.rstrip('.')}.")
+
+
 def unauthorized(code: str, message: str) -> Refusal:
     return Refusal(401, code, message, final=True, headers={"WWW-Authenticate": "Bearer"})
 

@@ -6,10 +6,13 @@ from aiohttp import web
 from proxy.billing.balances import balance_view
 from proxy.caller import Caller
 from proxy.endpoints.ledger_errors import refusing_ledger_errors
+from proxy.refusal import Refusal
 from proxy.services import Services
 
 
 async def balance(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
+    if caller.user:
+        raise Refusal(403, "forbidden", "A balance covers all of a tenant's users. Use the tenant's key.", final=True)
     with refusing_ledger_errors():
         spent = await services.ledger.credit_spent(caller.tenant, [caller.tenant])
     body = msgspec.json.encode(balance_view(services.directory, caller.tenant, spent.get(caller.tenant, {})))

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from proxy.accounting.entitlement import with_recorded_names
+from proxy.attribution import user_name
 from proxy.caller import Caller
 from proxy.limits import Gauge, Kind, Measure
 from proxy.services import Services
@@ -17,14 +18,17 @@ _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 
 async def limits(request: web.BaseRequest, caller: Caller, services: Services) -> web.Response:
-    gauges = await services.limiter.gauges(with_recorded_names(caller, services.pool.catalog))
+    user = caller.user or user_name(request.query.get("user", ""))
+    gauges = await services.limiter.gauges(with_recorded_names(caller, services.pool.catalog), user)
+    if caller.user:  # what is left of its tenant's limits tells of other users
+        gauges = [gauge for gauge in gauges if gauge.meter.of_user]
     body = {
         "object": "list",
         "tenant": caller.tenant,
         "enforced": not caller.observe_only,
         "currency": services.config.currency,
         "models": None if caller.models is None else sorted(caller.models),
-        "data": [gauge_entry(gauge) for gauge in gauges],
+        "data": [gauge_entry(gauge) | ({"user": user} if gauge.meter.of_user else {}) for gauge in gauges],
     }
     return web.Response(
         body=_ENCODER.encode(body), content_type="application/json", headers={"Cache-Control": "no-store"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -66,8 +67,10 @@ class Restorer:
     async def _read(self, tenant: str, user: str, periods: tuple[Period, Period]) -> _Found | None:
         try:
             async with asyncio.timeout(_LEDGER_TIMEOUT):
-                found = [(period, await self._subtotals(tenant, user, period)) for period in periods]
-                if not user and (paid := await self._credit.read(tenant, periods[1])) is not None:
+                day, month = periods
+                in_month = await self._subtotals(tenant, user, month)
+                found = [(day, await self._subtotals(tenant, user, day) if in_month else []), (month, in_month)]
+                if not user and (paid := await self._credit.read(tenant, month)) is not None:
                     found.append((CREDIT, paid))
                 return found
         except Exception:
@@ -100,8 +103,9 @@ class Restorer:
 
     async def _restore_user(self, user: UserState, tenant: TenantState, periods: tuple[Period, Period]) -> bool:
         tenant.reading_users = tenant.reading_users or asyncio.Lock()
+        give_up = time.monotonic() + _LEDGER_TIMEOUT  # so a flood of new users leaves no queue without end
         async with tenant.reading_users:
-            found = await self._read(user.tenant, user.user, periods)
+            found = await self._read(user.tenant, user.user, periods) if time.monotonic() < give_up else None
         for period, subtotals in found or ():
             if tenant.tally:
                 user.resume(tenant.tally.name, period, subtotals)

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from aiohttp import web
 from multidict import CIMultiDict, MultiMapping, istr
 
+from proxy.attribution import TAGS_HEADER
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.policy import Policy
@@ -21,7 +22,12 @@ _OF_THIS_HOP = frozenset(
     }
 )
 # Browsers are the proxy's business, and Ollama answers 403 to an origin that it does not know.
-_NOT_SENT_UPSTREAM = _OF_THIS_HOP | {"content-encoding", "origin", *(name.lower() for name in _CREDENTIALS)}
+_NOT_SENT_UPSTREAM = _OF_THIS_HOP | {
+    "content-encoding",
+    "origin",
+    TAGS_HEADER,
+    *(name.lower() for name in _CREDENTIALS),
+}
 _PREFLIGHT_SECONDS = "600"
 
 

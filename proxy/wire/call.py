@@ -19,6 +19,7 @@ from proxy.wire.hollow import Hollowed
 from proxy.wire.jsontext import Piece
 from proxy.wire.pretokenized import ids_beside
 from proxy.wire.stream import Stream
+from proxy.wire.users import openai_user
 
 LARGE_BODY_BYTES = 512 * 1024
 INCLUDE_REASONING = "include_reasoning"
@@ -29,6 +30,7 @@ class Call(ABC):
 
     model: str
     adapters: Mapping[str, Sequence[str | None]] | None = None  # by the field that picks them
+    user = ""  # the end user that the body names
     prompt: Prompt
     ids_beside = 0  # token ids that a server may read in the prompt's place
     stream = False
@@ -95,6 +97,7 @@ class JsonCall(Call):
         self.fields = fields
         self.model = fields.model()
         self.adapters = read_adapters(fields)
+        self.user = openai_user(fields)
         self.cap = fields.cap(*self.cap_keys)
         self.ids_beside = ids_beside(fields, self.prompt_keys)
 

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from proxy.caller import Caller
@@ -79,6 +80,22 @@ async def test_users_beyond_the_bounds_are_dropped_but_not_what_they_spent(repli
         assert 0 < len(await replica.limiter.redis.call("KEYS", "*:user:*")) <= 15
     else:
         assert len(replica.limiter._backend._store._owners) == 1 + 5
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+async def test_a_million_users_leave_memory_and_redis_bounded(replica, store):
+    caller, process, sizes = team(requests_per_minute=9, concurrent_requests=2), psutil.Process(), []
+    for first in range(0, 1_000_000, 100):
+        users = (f"user {number:07}" for number in range(first, first + 100))
+        for request in await asyncio.gather(*(replica.begin(caller, user=user) for user in users)):
+            request.hold.settle(request.record(10))
+        if first in (200_000, 999_900):
+            keys = await replica.limiter.redis.call("ZCARD", "tallygate:v1:{acme}:users") if store else 0
+            sizes.append((process.memory_info().rss, keys))
+    print(sizes)
+    assert sizes[1][0] - sizes[0][0] < 10 << 20
+    assert sizes[1][1] == sizes[0][1] <= redis_store.MAX_USER_KEYS
 
 
 async def test_a_users_quota_is_shared_by_replicas_through_a_flush_and_an_outage(redis_server, start_replica):

@@ -13,6 +13,7 @@ from proxy.wire.fields import Fields, ambiguous_case, miscased
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import as_list, as_object
 from proxy.wire.stream import Stream
+from proxy.wire.users import anthropic_user
 
 _MAX_NESTING = 3  # a document's blocks, in a tool's result, in a message
 
@@ -22,6 +23,7 @@ class Messages(JsonCall):
 
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)
+        self.user = anthropic_user(fields) or self.user
         self.stream = bool(fields.flag("stream"))
         self.prompt = prompts.packed(fields, "messages", _read_prompt)
 

@@ -1,0 +1,54 @@
+"""A real OpenID provider on loopback, and signing in to it as a browser would."""
+
+import json
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, Self
+from urllib.parse import parse_qs, urlsplit
+
+import httpx
+from oidc_provider_mock import run_server_in_thread
+
+from tests.support.ports import free_port
+
+AUDIENCE = "tallygate"
+_CALLBACK = "http://localhost/callback"  # never visited
+
+
+class OpenIdProvider:
+    """Each start makes a new signing key."""
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.issuer = f"http://localhost:{self.port}"
+        self._running = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self, token_seconds: int = 3600) -> Self:
+        self.stop()
+        lifetime = timedelta(seconds=token_seconds)
+        self._running.enter_context(run_server_in_thread(self.port, access_token_max_age=lifetime))
+        return self
+
+    def stop(self) -> None:
+        self._running.close()
+
+    def entry(self, **settings: Any) -> dict[str, Any]:
+        return {"issuer": self.issuer, "audience": AUDIENCE, **settings}
+
+    def token(self, user: str, audience: str = AUDIENCE, **claims: Any) -> str:
+        request = {"client_id": audience, "redirect_uri": _CALLBACK, "response_type": "code", "scope": "openid email"}
+        with httpx.Client(base_url=self.issuer, trust_env=False) as browser:
+            browser.put(f"/users/{user}", json=claims).raise_for_status()
+            callback = browser.post("/oauth2/authorize", params=request, data={"sub": user}).headers["location"]
+            [code] = parse_qs(urlsplit(callback).query)["code"]
+            grant = {"grant_type": "authorization_code", "code": code, "redirect_uri": _CALLBACK}
+            return browser.post("/oauth2/token", data=grant, auth=(audience, "secret")).json()["id_token"]
+
+    def published_key(self) -> dict[str, Any]:
+        return json.loads(httpx.get(f"{self.issuer}/jwks", trust_env=False).content)["keys"][0]
