@@ -262,8 +262,8 @@ def _credit(
     earlier = _stored(snapshot, before, tenants)
     now_ms = int(directory.clock() * 1000)
     for name in names:
-        grants = directory.grants(name)
-        if not (grants or name in spent):
+        grants = [grant for grant in directory.grants(name) if grant.time_ms < month.until_ms]
+        if not grants and all(span >= month.until_ms for span in spent.get(name, ())):
             continue
         opening = balance_at(grants, Counter(spent.get(name)) - late_at_start[name], month.since_ms, now_ms)
         if name in earlier and (was := earlier[name].credit):

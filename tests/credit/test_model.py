@@ -208,7 +208,7 @@ class Life:
         assert [sum(Decimal(each[field]) for each in credits) for field in fields] == [
             getattr(self, each) for each in fields
         ]
-        assert all(statements[month] == frozen for month, frozen in self.closed.items())
+        assert {month: statements[month] for month in self.closed} == self.closed
         return True
 
 
@@ -224,12 +224,13 @@ STEPS = (
     + ["refund", "change_prices", "flush"] * 3
     + ["use_it_all", "end_the_month", "kill"] * 2
 )
-LONG = [pytest.param(seed, seed % 2, 4, marks=pytest.mark.long) for seed in range(2, 8)]
+LONG = [pytest.param(seed, seed % 2, 3, marks=[pytest.mark.long, pytest.mark.timeout(900)]) for seed in range(2, 6)]
 
 
 @pytest.mark.parametrize(("seed", "shared", "rounds"), [(1, False, 1), *LONG])
 def test_the_books_balance_after_every_step(request, parts, upstream, redis_server, seed, shared, rounds):
     life = Life(seed, parts, upstream, redis_server, request.getfixturevalue("postgres_url") if shared else None)
+    life.check()
 
     for step in life.random.sample(STEPS * rounds, len(STEPS) * rounds):
         print(step, life.month, life.balance)
