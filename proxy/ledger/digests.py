@@ -1,14 +1,17 @@
 """The digest of a tenant's records: the SHA-256 of a line for each, in the order of their bytes.
 
 docs/statements.md gives the form. Closed statements depend on it, so it never changes. The databases write the lines
-themselves, which is several times faster than `line_of`. A line begins with its time, so a short period's are sorted
-at a time.
+themselves, which is several times faster than `line_of`. A line begins with its tenant and its time, so one pass over
+the records, sorting a short period at a time, serves every tenant.
 """
 
 import hashlib
 import json
+import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -19,13 +22,15 @@ from proxy.usage import Record
 
 # Not `upstream`, which a tenant is not shown.
 FIELDS = (
-    *("time_ms", "id", "tenant", "key_id", "user", "tags", "model", "requested_model", "endpoint", "stream", "status"),
+    *("tenant", "time_ms", "id", "key_id", "user", "tags", "model", "requested_model", "endpoint", "stream", "status"),
     *("outcome", "prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "audio_ms"),
     *("prompt_source", "completion_source", "reported_prompt_tokens", "reported_completion_tokens", "reason"),
     *("prices", "cost_picos", "queue_ms", "ttft_ms", "duration_ms", "request_id", "upstream_id", "late_for"),
 )
 _COLUMNS = {column.field or column.name: column.name for column in RECORD_TABLE}
-_RECORDS_A_STEP = 20_000
+_RECORDS_A_STEP = 10_000  # sorting them holds the GIL for a few milliseconds
+_ESCAPE = "\ufffd".encode()  # with which a stored name holds what a database cannot
+_TENANT = re.compile(rb'\[("(?:[^"\\]|\\.)*"),')
 
 
 class Digest:
@@ -43,24 +48,25 @@ class Digest:
 
 
 def line_of(record: Record) -> bytes:
-    special = {"tags": ",".join(record.tags), "stream": int(record.stream), "prices": stored_prices(record.prices)}
-    values = (special[name] if name in special else getattr(record, name) for name in FIELDS)
-    return _line([None if value is None else str(value) for value in values])
+    special = {
+        "tags": ",".join(record.tags),
+        "stream": int(record.stream),
+        "prices": stored_prices(record.prices),
+        "cost_picos": str(record.cost_picos),
+    }
+    return _line([special[name] if name in special else getattr(record, name) for name in FIELDS])
 
 
 def digests(stores: Sequence[Store], selections: Sequence[Selection]) -> dict[str, Digest]:
     """By tenant. Each selection's period comes after that of the one before."""
-    found: dict[str, Digest] = defaultdict(Digest)
-    for selection in selections:
-        for step in _steps(stores, selection):
-            lines = defaultdict(list)
-            for store in stores:
-                for tenant, text in _lines_by_tenant(store, step):
-                    lines[tenant] += _split(text)
-            for tenant, some in lines.items():
-                some.sort()
-                found[original_name(tenant)].add(some)
-    return found
+    found: dict[bytes, Digest] = defaultdict(Digest)
+    for step in (step for selection in selections for step in _steps(stores, selection)):
+        lines, first = sorted(chain.from_iterable(_lines(store, step) for store in stores)), 0
+        while first < len(lines) and (tenant := _TENANT.match(lines[first])):
+            end = bisect_left(lines, tenant[0] + b"\xff", first)
+            found[tenant[1]].add(lines[first:end])
+            first = end
+    return {json.loads(tenant): digest for tenant, digest in found.items()}
 
 
 def _steps(stores: Sequence[Store], left: Selection) -> Iterator[Selection]:
@@ -71,21 +77,20 @@ def _steps(stores: Sequence[Store], left: Selection) -> Iterator[Selection]:
         left = replace(left, since_ms=until)
 
 
-def _lines_by_tenant(store: Store, selection: Selection) -> list[tuple[str, str]]:
+def _lines(store: Store, selection: Selection) -> list[bytes]:
     names, parameters = selection.names()
-    values = (store.whole_cost if name == "cost_picos" else _COLUMNS[name] for name in FIELDS)
-    lines = store.json_lines.format(", ".join(f"CAST({value} AS TEXT)" for value in values))
+    values = [f"CAST({store.whole_cost} AS TEXT)" if name == "cost_picos" else _COLUMNS[name] for name in FIELDS]
     where = f"{began_in(selection.since_ms, selection.until_ms)} AND {names}"
-    # Grouping by an expression keeps SQLite from reading the whole index of tenants to spare itself a sort.
-    return store.rows(f"SELECT tenant || '', {lines} FROM {store.records} WHERE {where} GROUP BY 1", parameters)
+    [(text,)] = store.rows(f"SELECT {store.json_lines(values)} FROM {store.records} WHERE {where}", parameters)
+    lines: list[bytes] = text.split(b"\n") if text else []
+    if text and _ESCAPE in text:
+        return [_unescaped(line) if _ESCAPE in line else line for line in lines]
+    return lines
 
 
-def _split(text: str) -> list[bytes]:
-    lines = text.encode().split(b"\n")
-    if "\ufffd" not in text:  # with which a stored name escapes what a database cannot hold
-        return lines
-    return [_line([value and original_name(value) for value in json.loads(line)]) for line in lines]
+def _unescaped(line: bytes) -> bytes:
+    return _line([original_name(value) if isinstance(value, str) else value for value in json.loads(line)])
 
 
-def _line(values: list[str | None]) -> bytes:
+def _line(values: Sequence[object]) -> bytes:
     return json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")

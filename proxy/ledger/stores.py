@@ -33,7 +33,6 @@ class Store:
     bytewise = ""  # after a text, to sort it as Python does
     whole_cost = """CASE cost_millions WHEN 0 THEN cost_millis * 1000000000 + cost_picos
         ELSE printf('%d%09d%09d', cost_millions, cost_millis, cost_picos) END"""
-    json_lines = "group_concat(json_array({}), char(10))"  # an aggregate: for each row, these texts as compact JSON
 
     def rows(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         raise NotImplementedError
@@ -45,6 +44,10 @@ class Store:
     def with_outside_id(self, column: str) -> str:
         """A condition on `records` with one parameter, for `request_id` or `upstream_id`."""
         return f"{column} = ? AND {column} <> ''"
+
+    def json_lines(self, values: Sequence[str]) -> str:
+        """An aggregate that gives bytes: for each row, a line with these values as a JSON array with no spaces."""
+        return f"CAST(group_concat(json_array({', '.join(values)}), char(10)) AS BLOB)"
 
     def time_after(self, count: int, selection: Selection, *, newest_first: bool = False) -> int | None:
         """The time that a search for the selection reaches after this many records, or None if it ends before."""
@@ -86,7 +89,6 @@ class InArchive(Totalled):
     each_tag = "regexp_split_to_table(tags, ',') AS split (value)"
     bytewise = ' COLLATE "C"'
     whole_cost = "cost_millions::numeric * 1000000000000000000 + cost_millis * 1000000000 + cost_picos"
-    json_lines = "string_agg(array_to_json(ARRAY[{}])::text, chr(10))"
 
     def __init__(self, archive: "Archive") -> None:
         self._archive = archive
@@ -96,6 +98,10 @@ class InArchive(Totalled):
 
     def stream(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[Row]:
         return self._archive.stream(sql, parameters)
+
+    def json_lines(self, values: Sequence[str]) -> str:
+        array = ", ".join(f"to_json({value})" for value in values)
+        return f"convert_to(string_agg(array_to_json(ARRAY[{array}])::text, chr(10)), 'UTF8')"
 
     def export(self, selection: Selection) -> Iterator[Row]:
         names, parameters = selection.names()

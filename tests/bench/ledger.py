@@ -1,7 +1,8 @@
-"""The ledger's costs: writing, a month's totals, and an export beside live streams. Run it on an idle machine.
+"""The ledger's costs: writing, a month's totals and statements, and an export beside live streams.
 
-Each ledger holds one month of 1,000 tenants, a few of them busy, each using two models on two upstreams. Its records
-are made by SQL, for speed, and totalled by the ledger's own statement. Times of `tallygate usage` include its start-up.
+Run it on an idle machine. Each ledger holds one month of 1,000 tenants, a few of them busy, each with ten users and
+using two models on two upstreams, at prices that change half way. Its records are made by SQL, for speed, and totalled
+by the ledger's own statement. Times of commands include their start-up.
 """
 
 import asyncio
@@ -11,21 +12,24 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 import click
 import psutil
 
-from proxy.ledger import file, upkeep
+from proxy.billing.statements import find_month, statements
+from proxy.directory import Directory
+from proxy.ledger import Selection, file, upkeep
 from proxy.ledger.rows import RECORD_COLUMNS
 from proxy.ledger.sums import DAY_MS
-from tests.ledger.making import ms, record, running
+from tests.ledger.making import ms, record, running, settings, snapshot
 from tests.support import Proxy, UpstreamProcess, run_tallygate
 from tests.support.proxy import TALLYGATE, environment
 
 MONTH, MONTH_MS, DAYS = "2026-04", ms("2026-04-01T00:00Z"), 30
-TENANTS = 1000
+TENANTS, USERS = 1000, 10
 STREAMS, CHUNK_SECONDS = 50, 0.02
 WRITES_A_SECOND = 2000
 ROWS_A_STEP = 200_000
@@ -35,21 +39,56 @@ GENERATE = f"""
 WITH RECURSIVE
     numbers(n) AS (SELECT :first UNION ALL SELECT n + 1 FROM numbers WHERE n < :last),
     draws(n, u) AS (SELECT n, (n * 2654435761 % 1000003) / 1000003.0 FROM numbers),
-    requests(n, t) AS (SELECT n, CAST(u * u * u * u * {TENANTS} AS INTEGER) FROM draws)
+    requests(n, t, price) AS (SELECT n, CAST(u * u * u * u * :tenants AS INTEGER), 2 - 2 * n / :all FROM draws)
 INSERT INTO records ({", ".join(RECORD_COLUMNS)})
 SELECT printf('%032x', n), {MONTH_MS} + n * {DAYS * DAY_MS} / :all, 'tenant-' || t, printf('%016x', t),
     'model-' || ((t + n % 2) % 5), 'gpu-' || (n / 2 % 2), '/v1/chat/completions', 1, 200, 'completed',
     200 + n % 800, 1 + n % 300, n % 100, 0, 0, 'upstream', 'upstream', 200 + n % 800, 1 + n % 300, NULL,
-    0, 0, 1000 * (n % 400000), 80, 2500, printf('%012x', t)
+    0, 0, price * (100000 * (200 + n % 800) - 50000 * (n % 100) + 300000 * (1 + n % 300)), 80, 2500, printf('%012x', t),
+    'user-' || (n / 4 % :users), '', 'model-' || ((t + n % 2) % 5), '', 'chatcmpl-' || lower(hex(randomblob(16))), 0,
+    printf('%d,%d,%d', price * 100000, price * 50000, price * 300000), 0, ''
 FROM requests"""
 
 
-def generate(data_dir: Path, count: int) -> None:
+def generate(data_dir: Path, count: int, tenants: int = TENANTS, users: int = USERS) -> None:
     with closing(file.open_for_writing(data_dir)) as db:
         db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -200000")
         for first in range(0, count, ROWS_A_STEP):
-            db.execute(GENERATE, {"first": first, "last": min(first + ROWS_A_STEP, count) - 1, "all": count})
+            last = min(first + ROWS_A_STEP, count) - 1
+            db.execute(GENERATE, {"first": first, "last": last, "all": count, "tenants": tenants, "users": users})
             upkeep.total(db, ROWS_A_STEP)
+        db.execute("PRAGMA journal_mode = WAL")
+
+
+def timed(folder: Path, *args: str) -> tuple[float, str]:
+    began = time.perf_counter()
+    done = subprocess.run([*TALLYGATE, *args], cwd=folder, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return time.perf_counter() - began, done.stdout
+
+
+def measure_statements(folder: Path, count: int) -> Iterator[tuple[str, str]]:
+    """tenant-0 is the busiest, with nearly a fifth of the records."""
+    (folder / "statements").mkdir()  # with no config.yaml in it
+    run = partial(timed, folder / "statements", "statement")
+    where = (MONTH, "--data-dir", str(folder / "data"))
+    directory = Directory(settings(folder / "data"))
+    with snapshot(folder / "data") as now:
+        began = time.perf_counter()
+        now.totals(Selection(MONTH_MS, MONTH_MS + DAYS * DAY_MS, {"tenant": ["tenant-0"]}), ["model"])
+        yield "The busiest tenant's totals, ms", f"{(time.perf_counter() - began) * 1000:.0f}"
+        began = time.perf_counter()
+        statements(now, directory, find_month(now, directory, MONTH), ["tenant-0"], most_digested=0)
+        yield "Its open statement, with no digest, ms", f"{(time.perf_counter() - began) * 1000:.0f}"
+        began = time.perf_counter()
+        now.with_id("chatcmpl-absent", Selection(), 100)
+        yield "Finding a record by any id, ms", f"{(time.perf_counter() - began) * 1000:.0f}"
+    yield "Closing the month: all statements and digests, s", f"{run('close', *where)[0]:.1f}"
+    elapsed, printed = run(*where, "--format", "json")
+    made = json.loads(printed)
+    assert sum(each["requests"] for each in made) == count
+    assert all(each["digest"] for each in made)
+    yield f"Printing the {len(made):,} closed statements, s", f"{elapsed:.2f}"
 
 
 def time_totals(folder: Path, zone: str, *period: str) -> tuple[float, int]:
@@ -163,6 +202,7 @@ def measure(folder: Path, count: int, seconds: float, export_seconds: float) -> 
     odd = ("--since", f"{MONTH}-01T07:07", "--until", f"{MONTH}-30T19:19")
     yield "The same between odd minutes", f"{time_totals(folder, 'UTC', *odd)[0]:.2f}"
     yield "The same for an empty month (start-up)", f"{time_totals(folder, 'UTC', '--period', '2020-01')[0]:.2f}"
+    yield from measure_statements(folder, count)
     yield from measure_export(folder, count, seconds, export_seconds)
     yield from asyncio.run(measure_writing(folder / "data", seconds))
 
