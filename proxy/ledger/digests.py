@@ -11,6 +11,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from msgspec.structs import replace
@@ -60,12 +61,21 @@ def line_of(record: Record) -> bytes:
 def digests(stores: Sequence[Store], selections: Sequence[Selection]) -> dict[str, Digest]:
     """By tenant. Each selection's period comes after that of the one before."""
     found: dict[bytes, Digest] = defaultdict(Digest)
-    for step in (step for selection in selections for step in _steps(stores, selection)):
-        lines, first = sorted(chain.from_iterable(_lines(store, step) for store in stores)), 0
+
+    def add(texts: list[bytes]) -> None:
+        lines, first = sorted(chain.from_iterable(map(_lines, texts))), 0
         while first < len(lines) and (tenant := _TENANT.match(lines[first])):
             end = bisect_left(lines, tenant[0] + b"\xff", first)
             found[tenant[1]].add(lines[first:end])
             first = end
+
+    with ThreadPoolExecutor(1, thread_name_prefix="digest") as thread:  # while the database writes the next lines
+        adding = thread.submit(add, [])
+        for step in (step for selection in selections for step in _steps(stores, selection)):
+            texts = [_text(store, step) for store in stores]
+            adding.result()
+            adding = thread.submit(add, texts)
+        adding.result()
     return {json.loads(tenant): digest for tenant, digest in found.items()}
 
 
@@ -77,13 +87,17 @@ def _steps(stores: Sequence[Store], left: Selection) -> Iterator[Selection]:
         left = replace(left, since_ms=until)
 
 
-def _lines(store: Store, selection: Selection) -> list[bytes]:
+def _text(store: Store, selection: Selection) -> bytes:
     names, parameters = selection.names()
     values = [f"CAST({store.whole_cost} AS TEXT)" if name == "cost_picos" else _COLUMNS[name] for name in FIELDS]
     where = f"{began_in(selection.since_ms, selection.until_ms)} AND {names}"
     [(text,)] = store.rows(f"SELECT {store.json_lines(values)} FROM {store.records} WHERE {where}", parameters)
-    lines: list[bytes] = text.split(b"\n") if text else []
-    if text and _ESCAPE in text:
+    return text or b""
+
+
+def _lines(text: bytes) -> list[bytes]:
+    lines = text.split(b"\n") if text else []
+    if _ESCAPE in text:
         return [_unescaped(line) if _ESCAPE in line else line for line in lines]
     return lines
 

@@ -100,28 +100,30 @@ CREATE TABLE credit_totals (
     PRIMARY KEY (tenant, credit_span, tally)
 ) WITHOUT ROWID;
 
+-- Where the trigger below sums new records once, for all three of its tables. It is empty between transactions.
+CREATE TABLE new_sums (
+    quarter_ms, tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, has_audio, credit_span,
+    requests, prompt, completion, cached, reasoning, audio, recounted, estimated, millions, millis, picos
+);
+
 -- A trigger, so that these keep step with `totals` whichever version of the program adds to that.
 CREATE TRIGGER total_details AFTER UPDATE OF totalled_seq ON state BEGIN
+    INSERT INTO new_sums
+    SELECT time_ms / 900000 * 900000,
+        tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, audio_ms > 0, credit_span,
+        count(*), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens), sum(reasoning_tokens), sum(audio_ms),
+        sum((prompt_source = 'tokenizer') * prompt_tokens + (completion_source = 'tokenizer') * completion_tokens),
+        sum((prompt_source = 'estimate') * prompt_tokens + (completion_source = 'estimate') * completion_tokens),
+        sum(cost_millions), sum(cost_millis), sum(cost_picos)
+    FROM records WHERE seq > OLD.totalled_seq AND seq <= NEW.totalled_seq
+    GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13;
+
     INSERT INTO detail_totals
     SELECT width.ms, quarter_ms / width.ms * width.ms,
         tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, has_audio,
         requests, prompt, completion, cached, reasoning, audio, recounted, estimated, millions, millis, picos
-    FROM (
-        SELECT time_ms / 900000 * 900000 AS quarter_ms, audio_ms > 0 AS has_audio,
-            tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for,
-            count(*) AS requests, sum(prompt_tokens) AS prompt, sum(completion_tokens) AS completion,
-            sum(cached_tokens) AS cached, sum(reasoning_tokens) AS reasoning, sum(audio_ms) AS audio,
-            sum((prompt_source = 'tokenizer') * prompt_tokens + (completion_source = 'tokenizer') * completion_tokens)
-                AS recounted,
-            sum((prompt_source = 'estimate') * prompt_tokens + (completion_source = 'estimate') * completion_tokens)
-                AS estimated,
-            sum(cost_millions) AS millions, sum(cost_millis) AS millis, sum(cost_picos) AS picos
-        FROM records
-        WHERE seq > OLD.totalled_seq AND seq <= NEW.totalled_seq
-            AND (prices <> '' OR end_user <> '' OR tags <> '' OR late_for <> '')
-        GROUP BY 1, tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, 2
-    ) CROSS JOIN (SELECT 900000 AS ms UNION ALL SELECT 86400000) AS width
-    WHERE TRUE
+    FROM (SELECT 900000 AS ms UNION ALL SELECT 86400000) AS width CROSS JOIN new_sums
+    WHERE prices <> '' OR end_user <> '' OR tags <> '' OR late_for <> ''
     ON CONFLICT (
         width_ms, start_ms, tenant, end_user, key_id, model, upstream, endpoint, tally, tags, prices, late_for, has_audio
     ) DO UPDATE SET
@@ -138,18 +140,11 @@ CREATE TRIGGER total_details AFTER UPDATE OF totalled_seq ON state BEGIN
         cost_picos = cost_picos + excluded.cost_picos;
 
     INSERT INTO summaries
-    SELECT per, width_ms, time_ms / width_ms * width_ms,
+    SELECT per, width_ms, quarter_ms / width_ms * width_ms,
         CASE per WHEN 'tenant' THEN tenant ELSE '' END, CASE per WHEN 'model' THEN model ELSE '' END,
         CASE per WHEN 'model' THEN upstream ELSE '' END,
-        count(*), sum(prompt_tokens), sum(completion_tokens), sum(cached_tokens), sum(reasoning_tokens), sum(audio_ms),
-        sum((prompt_source = 'tokenizer') * prompt_tokens
-            + (completion_source = 'tokenizer') * completion_tokens),
-        sum((prompt_source = 'estimate') * prompt_tokens
-            + (completion_source = 'estimate') * completion_tokens),
-        sum(cost_millions), sum(cost_millis), sum(cost_picos)
-    FROM records CROSS JOIN summary_layouts
-    WHERE seq > OLD.totalled_seq AND seq <= NEW.totalled_seq
-    GROUP BY 1, 2, 3, 4, 5, 6
+        requests, prompt, completion, cached, reasoning, audio, recounted, estimated, millions, millis, picos
+    FROM summary_layouts CROSS JOIN new_sums WHERE TRUE
     ON CONFLICT (per, width_ms, start_ms, tenant, model, upstream) DO UPDATE SET
         requests = requests + excluded.requests,
         prompt_tokens = prompt_tokens + excluded.prompt_tokens,
@@ -164,13 +159,13 @@ CREATE TRIGGER total_details AFTER UPDATE OF totalled_seq ON state BEGIN
         cost_picos = cost_picos + excluded.cost_picos;
 
     INSERT INTO credit_totals
-    SELECT tenant, credit_span, tally, sum(cost_millions), sum(cost_millis), sum(cost_picos)
-    FROM records NOT INDEXED WHERE seq > OLD.totalled_seq AND seq <= NEW.totalled_seq AND credit_span > 0
-    GROUP BY tenant, credit_span, tally
+    SELECT tenant, credit_span, tally, millions, millis, picos FROM new_sums WHERE credit_span > 0
     ON CONFLICT (tenant, credit_span, tally) DO UPDATE SET
         cost_millions = cost_millions + excluded.cost_millions,
         cost_millis = cost_millis + excluded.cost_millis,
         cost_picos = cost_picos + excluded.cost_picos;
+
+    DELETE FROM new_sums;
 END;
 
 -- The months that take no more records.
