@@ -138,7 +138,7 @@ class Case(Struct):
         reported = evidence.report.completion_tokens
         if reported is None or evidence.stale or self.prompt.media:
             return False
-        return reported < max(evidence.chunks, evidence.size / MOST_BYTES_A_TOKEN)
+        return reported + SHORTEST_TELLING_PROMPT <= max(evidence.chunks, evidence.size / MOST_BYTES_A_TOKEN)
 
     def _judge_prompt(self, recount: Counts, uncounted: int) -> tuple[int, Source, Reason | None]:
         """`uncounted` is the output that is billed beyond the server's completion count."""

@@ -32,7 +32,7 @@ _TEI_HEADER = "x-compute-tokens"
 def read_counts(holder: dict[str, Any]) -> Report:
     """The counts that are members of one object."""
     report = Report(_first(holder, _PROMPT), _first(holder, _COMPLETION))
-    if not _PARTS.isdisjoint(holder):
+    if any(map(holder.get, _PARTS.intersection(holder))):
         report.cached_tokens = _part(holder, _PROMPT_DETAILS, _CACHED)
         report.reasoning_tokens = _part(holder, _COMPLETION_DETAILS, _REASONING)
         _add_parts_stated_beside(report, count(holder.get("total_tokens")))

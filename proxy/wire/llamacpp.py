@@ -24,7 +24,7 @@ from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import Malformed, as_list, as_object, count, utf8
 from proxy.wire.openai.completions import Completions
 from proxy.wire.openai.embeddings import Embeddings
-from proxy.wire.runs import Part, Shape
+from proxy.wire.runs import Part, Run, Shape
 from proxy.wire.stream import MAX_CHOICES, Stream
 
 _COUNT_KEYS = ("tokens_evaluated", "tokens_predicted")
@@ -200,8 +200,8 @@ class ResultStream(Stream):
         self._note_counts(result, index)
         return choice
 
-    def after_run(self, last_event: bytes, text: bytes) -> None:
-        self._note_counts(jsontext.load_object(self.framer.payload(last_event)), 0)
+    def after_run(self, run: Run, text: bytes) -> None:
+        self._note_counts(jsontext.load_object(self.framer.payload(run.last_event)), 0)
 
     def _note_counts(self, result: dict[str, Any], index: int) -> None:
         counts, earlier = _read_counts(result), self._counts.get(index, Report())

@@ -22,7 +22,7 @@ from proxy.wire.fields import Fields, ambiguous_case, miscased
 from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import as_list, as_object, count, utf8
-from proxy.wire.runs import Blank, NoItems, Part, Shape
+from proxy.wire.runs import Blank, NoItems, Part, Run, Shape
 from proxy.wire.stream import Stream
 
 
@@ -169,8 +169,8 @@ class LineStream(Stream):
             self.begin_run(event, _SHAPES["message" in line, bool(output.reasoning)])
         return event
 
-    def after_run(self, last_event: bytes, text: bytes) -> None:
-        self._latest = last_event
+    def after_run(self, run: Run, text: bytes) -> None:
+        self._latest = run.last_event
 
     def closing_events(self, usage: Usage) -> bytes:
         theirs = self.framer.payload(self._done) or b""

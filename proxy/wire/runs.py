@@ -1,7 +1,8 @@
 """Nearly every event is the one before it with the next piece of the same text. Such events make a *run*.
 
 An API describes its ordinary events as shapes: a type that nothing else decodes as, and where the piece is in it. A
-stream reads the first event of a run in the general way, and the rest with one typed decode each.
+stream reads the first event of a run in the general way, and the rest with one typed decode each. Choices
+that take turns have a run each.
 """
 
 from enum import Enum, auto
@@ -16,6 +17,8 @@ from proxy.wire.framing import CR, Framer
 Blank: TypeAlias = Literal[""] | None  # a text that must be missing
 NoItems: TypeAlias = tuple[()] | None  # a list that must be
 
+MAX_RUNS = 64  # later choices are always read in the general way
+
 
 class Part(Enum):
     """What a run adds to."""
@@ -26,11 +29,19 @@ class Part(Enum):
 
 
 class Shape:
-    """`piece` is the dotted path of the new text. Each of `pinned` is that of a value which a run's events share."""
+    """`piece` is the dotted path of the new text. Each of `pinned` is that of a value which a run's events share.
 
-    __slots__ = ("decode", "part", "piece_of", "pinned_of")
+    `choice` is that of the choice's index, in an API that has several. `counts_in` has the running counts, if any.
+    """
 
-    def __init__(self, event_type: Any, part: Part, piece: str, *pinned: str) -> None:
+    __slots__ = ("choice_of", "counts_in", "decode", "part", "piece_of", "pinned_of")
+
+    def __init__(
+        self, event_type: Any, part: Part, piece: str, *pinned: str, choice: str = "", counts_in: str = ""
+    ) -> None:
+        self.counts_in = counts_in
+        self.choice_of = attrgetter(choice) if choice else None
+        pinned += (choice,) if choice else ()
         self.decode = msgspec.json.Decoder(event_type).decode
         self.part = part
         self.piece_of = attrgetter(piece)
@@ -41,6 +52,7 @@ class Run(msgspec.Struct, gc=False):
     """What the events of a run share, and what they have brought that is not in the evidence yet."""
 
     shape: Shape
+    choice: int
     pinned: object
     opening: bytes  # all that comes before an event's JSON
     ending_bytes: int  # and the number of line feeds after it
@@ -59,7 +71,9 @@ class Run(msgspec.Struct, gc=False):
             decoded = shape.decode(payload)
         except (ValueError, RecursionError):
             return None
-        return cls(shape, shape.pinned_of(decoded) if shape.pinned_of else None, opening, len(ending), edited)
+        choice = shape.choice_of(decoded) if shape.choice_of else 0
+        pinned = shape.pinned_of(decoded) if shape.pinned_of else None
+        return cls(shape, choice, pinned, opening, len(ending), edited) if 0 <= choice < MAX_RUNS else None
 
     def move_into(self, choice: Choice) -> bytes:
         """Adds the text that has gathered, and returns it."""

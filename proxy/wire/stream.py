@@ -31,14 +31,15 @@ class Stream(ABC):
         self.waiting = b""  # output that does not fit in size_allowed; raise that and resume, or cut
         self.ended = False  # the API's last event has arrived; whatever follows is ignored
         self.holding = False  # an event is kept back for the next one; release it if none comes soon
-        self.run: Run | None = None
+        self._run: Run | None = None  # that of the latest event
+        self._runs: dict[int, Run] = {}  # by choice; they stand only while there is a latest
         self._events: deque[bytes] = deque()
         self._input_ended = False
         self._unterminated = False
 
     def feed(self, data: bytes) -> bytes:
         # Nearly every read is exactly one ordinary event.
-        if self.run and not self.framer.buffer and (shown := self._continue_run(self.run, data)) is not None:
+        if self._run and not self.framer.buffer and (shown := self._continue_run(self._run, data)) is not None:
             return shown
         self._events.extend(self.framer.feed(data))
         return self.resume()
@@ -65,11 +66,13 @@ class Stream(ABC):
         return b"".join(output)
 
     def read_event(self, event: bytes) -> bytes:
-        if self.run:
-            if (shown := self._continue_run(self.run, event)) is not None:
-                return shown
+        if self._run is None:
+            self._runs.clear()
+        elif (shown := self._continue_run(self._run, event)) is not None:
+            return shown
+        else:
             self._catch_up()
-            self.run = None
+            self._run = None
         return self.on_event(event)
 
     def _continue_run(self, run: Run, event: bytes) -> bytes | None:
@@ -88,18 +91,23 @@ class Stream(ABC):
         if not piece or size > self.size_allowed or size > MAX_OUTPUT_BYTES:
             return None
         if shape.pinned_of and shape.pinned_of(decoded) != run.pinned:
-            return None
-        shown = self.edit_in_run(event, decoded) if run.edited else event
+            other = self._runs.get(shape.choice_of(decoded)) if shape.choice_of else None
+            if other is None or other.shape is not shape or shape.pinned_of(decoded) != other.pinned:
+                return None
+            run = other
+        shown = self.edit_in_run(run, event, decoded) if run.edited else event
         if shown is not None:
-            self.size = size
+            self._run, self.size = run, size
             run.text += piece
             run.events += 1
             run.last_event = event
         return shown
 
     def _catch_up(self) -> None:
-        if self.run and self.run.events:
-            self.after_run(self.run.last_event, self.run.move_into(self.choice()))
+        if latest := self._run:
+            for run in (*(run for run in self._runs.values() if run is not latest), latest):
+                if run.events:
+                    self.after_run(run, run.move_into(self.choice(run.choice)))
 
     def evidence(self) -> Evidence:
         self._catch_up()
@@ -149,8 +157,9 @@ class Stream(ABC):
         return bool(output)
 
     def begin_run(self, event: bytes, shape: Shape | None, edited: bool = False) -> None:
-        """More events like this one, if it has that shape, would only add their pieces to the first choice."""
-        self.run = Run.begun_by(event, shape, self.framer, edited) if shape else None
+        """More events like this one, if it has that shape, would only add their pieces to their choice."""
+        if shape and (run := Run.begun_by(event, shape, self.framer, edited)):
+            self._run = self._runs[run.choice] = run
 
     # What an API's own stream provides.
 
@@ -170,11 +179,11 @@ class Stream(ABC):
     def error_event(self, message: str) -> bytes:
         """An event on which this API's SDKs raise."""
 
-    def edit_in_run(self, event: bytes, decoded: Any) -> bytes | None:
+    def edit_in_run(self, run: Run, event: bytes, decoded: Any) -> bytes | None:
         """What the client sees of an event in a run that is `edited`. None leaves the event to `on_event`."""
         return event
 
-    def after_run(self, last_event: bytes, text: bytes) -> None:  # noqa: B027
+    def after_run(self, run: Run, text: bytes) -> None:  # noqa: B027
         """A run's text has been counted. Whatever else its events said, such as a running count, is in the last."""
 
     def summarise(self) -> None:  # noqa: B027

@@ -1,15 +1,18 @@
 """Ordinary events take the cheap path, and nobody can tell: the same bytes, the same evidence, the same bill."""
 
 import json
-from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from proxy.catalog.profiles import profile_of
 from proxy.usage import UNLIMITED
 from proxy.wire.framing import framer_for
+from proxy.wire.openai.chat import Chat
 from proxy.wire.runs import Run
+from tests.support.rig import STORY
+from tests.support.script import DONE, chunk, usage
 from tests.wire.replay import CAPTURES, judged
 
 TEXT_KEYS = ("content", "text", "arguments", "delta", "response", "reasoning", "reasoning_content", "thinking")
@@ -33,13 +36,17 @@ def places(value):
 
 
 def outline(event):
-    """An event's keys, if all that it does is add text to the first choice."""
+    """An event's keys, if all that it does is add text."""
     document = around_json(event)[1]
     members = [(key, holder[key]) for holder, key in places(document)]
     has_text = any(key in TEXT_KEYS and type(value) is str and value for key, value in members)
-    does_more = any(key in ("finish_reason", "index", "done", "stop", "name") and value for key, value in members)
+    does_more = any(key in ("finish_reason", "done", "stop", "name") and value for key, value in members)
     is_delta = document and "delta" in document.get("type", "delta")
-    return [key for key, _ in members] if has_text and is_delta and not does_more else None
+    return (
+        [(key, value) if key == "index" else key for key, value in members]
+        if has_text and is_delta and not does_more
+        else None
+    )
 
 
 def cheap_events(capture, monkeypatch):
@@ -53,16 +60,16 @@ def cheap_events(capture, monkeypatch):
         yield not general
 
 
-ONE_CHOICE = {name: each for name, each in CAPTURES.items() if each.call.choices == 1}
-
-
-def test_every_event_that_is_like_the_one_before_takes_the_cheap_path():
+def test_every_event_that_is_like_an_earlier_one_takes_the_cheap_path():
     ordinary, missed = {}, []
-    for name, capture in ONE_CHOICE.items():
+    for name, capture in CAPTURES.items():
         with pytest.MonkeyPatch.context() as monkeypatch:
             cheap = list(cheap_events(capture, monkeypatch))
-        for number, (before, this) in enumerate(pairwise(map(outline, events_of(capture))), 1):
-            if this and this == before:
+        # Any other event ends the runs. Several choices take one more turn, to show whether their counts are shared.
+        earlier, needed = [], min(capture.call.choices, 2)
+        for number, this in enumerate(map(outline, events_of(capture))):
+            earlier = [*earlier, this] if this else []
+            if earlier.count(this) > needed:
                 api = type(capture.call).__module__
                 ordinary[api] = ordinary.get(api, 0) + 1
                 missed += [] if cheap[number] else [(name, number)]
@@ -73,6 +80,20 @@ def test_every_event_that_is_like_the_one_before_takes_the_cheap_path():
 
 def renamed(capture, old, new):
     return capture._replace(body=capture.body.replace(old, new))
+
+
+def counted(counts):
+    """Two choices, with the members that `counts` gives for each chunk's number."""
+    events = [chunk(" a", index=number % 2, **counts(number)) for number in range(12)]
+    endings = [chunk(finish="stop", index=index) for index in (0, 1)]
+    return named("chat_n2_stream_usage")._replace(body=b"".join([*events, *endings, DONE]))
+
+
+def asking_for(kind):
+    """A chat for which the proxy has asked that kind of server for more than the client is to see."""
+    call = Chat.inspect(json.dumps({**STORY, "stream": True, "include_reasoning": False}).encode(), "")
+    call.body(None, True, True, profile_of(kind))
+    return call
 
 
 def named(ending):
@@ -88,15 +109,24 @@ VARIANTS = {
     "Responses reasoning": renamed(named("responses_stream"), b".output_text.", b".reasoning_text."),
     "Responses tool": renamed(named("responses_stream"), b".output_text.", b".function_call_arguments."),
     "Ollama thinking": renamed(CAPTURES["ollama-0.24.0 native_chat_stream"], b'"content"', b'"content":"","thinking"'),
+    "running counts": counted(lambda number: {"usage": usage(35, number // 2 + 1)}),
+    "running timings": counted(
+        lambda number: {"timings": {"cache_n": 5, "prompt_n": 30, "predicted_n": number // 2 + 1}}
+    ),
     "null usage": renamed(named("chat_stream_usage"), b',"kv_transfer_params"', b',"usage":null,"kv_transfer_params"'),
 }
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_reasoning_and_arguments_take_it_in_every_api(name, monkeypatch):
+def test_reasoning_arguments_and_several_choices_take_it(name, monkeypatch):
     assert sum(cheap_events(VARIANTS[name], monkeypatch)) >= 2
 
 
+SHARED_COUNTS = counted(lambda number: {"usage": usage(35, number + 1)})
+HIDING = [
+    each._replace(call=asking_for(kind))
+    for each, kind in ((VARIANTS["reasoning"], "vllm"), (VARIANTS["running timings"], "llama.cpp"))
+]
 KEYS = [*TEXT_KEYS, "usage", "timings", "error", "index", "finish_reason", "tool_calls", "refusal", "name", "id"]
 KEYS += ["done", "stop", "type", "message", "partial_json", "output_index", "completion_tokens", "prompt_progress"]
 VALUES = [None, True, False, 0, 1, 500, -1, 1.5, "", "x", 'é\n"', ',"usage":null', "stop", "\ud83d", [], {}, [{}]]
@@ -106,7 +136,7 @@ VALUES += [{"prompt_tokens": 7, "completion_tokens": 9, "total_tokens": 16}, {"c
 @st.composite
 def disturbed(draw):
     """A stream in which some events are repeated, and some have a member changed, added or removed."""
-    capture = draw(st.sampled_from([*CAPTURES.values(), *list(VARIANTS.values()) * 5]))
+    capture = draw(st.sampled_from([*CAPTURES.values(), *[*VARIANTS.values(), SHARED_COUNTS, *HIDING] * 5]))
     events = events_of(capture)[:30]
     for _ in range(draw(st.integers(0, 4))):
         number = draw(st.integers(0, len(events) - 1))

@@ -16,7 +16,7 @@ from proxy.wire.openai.reasoning import without_reasoning
 from proxy.wire.openai.reports import Reports
 from proxy.wire.openai.shapes import RunningUsage, decode_running_usage, shape_of
 from proxy.wire.openai.usage import billed_usage
-from proxy.wire.runs import Part
+from proxy.wire.runs import Part, Run
 from proxy.wire.stream import UNSEEN, Stream
 
 _ENVELOPE_KEYS = ("id", "object", "created", "model", "system_fingerprint")
@@ -64,7 +64,6 @@ class ChunkStream(Stream):
         self._hides_timings = hides_timings
         self._hides_reasoning = hides_reasoning
         self._hidden_usage = b',"usage":null' if view in _ASKED else b""
-        self._counts_in = ""  # the member that has the running counts of this run's chunks
         self._finish_chunk = self._trailer = self._done = b""  # events that are kept back
 
     def on_event(self, event: bytes) -> bytes:
@@ -83,33 +82,33 @@ class ChunkStream(Stream):
             report = read_report(chunk)
         if is_error(chunk):
             self.seen.failed = has_news = True
-        elif len(entries) == 1 and has_news and not finishes:
-            self._expect_more(event, chunk, counts_in)
         if report and type(usage) is dict and not (has_news or self._says_more(chunk)):
             return self._on_trailer(event, payload, usage, report)
         if report:
             self._note_counts(usage, report, index)
+        if len(entries) == 1 and index is not None and not self.seen.failed:
+            self._expect_more(event, chunk, index, counts_in)
         event = self._as_shown(event, chunk, report, index, finishes)
         if self._finish_chunk:
             return self.release() + self._pass_or_hold(event, finishes)
         return self._pass_or_hold(event, finishes) if finishes else event
 
-    def _expect_more(self, event: bytes, chunk: dict[str, Any], counts_in: str) -> None:
-        choices = self.seen.choices
-        if len(choices) > 1 or 0 not in choices or choices[0].finish:
+    def _expect_more(self, event: bytes, chunk: dict[str, Any], index: int, counts_in: str) -> None:
+        choice = self.seen.choices[index]
+        if choice.finish or (self._echo_of and not self._echo(index).is_over):
             return
-        if self._echo_of and not self._echo(0).is_over:
+        if counts_in and self._reports.needs_every_count:
             return
         if "usage" in chunk and counts_in != "usage" and (counts_in or chunk["usage"] is not None):
             return
-        shape = shape_of(as_object(chunk["choices"][0]), choices[0], counts_in)
+        if self._hides_timings and "timings" in chunk and counts_in != "timings":
+            return
+        shape = shape_of(as_object(chunk["choices"][0]), choice, counts_in)
         drops_null = "usage" in chunk and not self._hidden_usage
-        self._counts_in = counts_in
         self.begin_run(event, shape, edited=bool(counts_in) or drops_null or self._hides_reasoning)
 
-    def edit_in_run(self, event: bytes, decoded: Any) -> bytes | None:
-        run, counts_in = self.run, self._counts_in
-        assert run
+    def edit_in_run(self, run: Run, event: bytes, decoded: Any) -> bytes | None:
+        counts_in = run.shape.counts_in
         if self._hides_reasoning and run.shape.part is Part.REASONING:
             return b"" if not counts_in or bytes(getattr(decoded, counts_in))[:1] == b"{" else None
         if counts_in == "timings":
@@ -123,7 +122,8 @@ class ChunkStream(Stream):
             except ValueError:
                 return None
             if usage.prompt_tokens or usage.completion_tokens:  # else it is a placeholder, and is not shown
-                return event if self._needs_no_repair(usage, self.seen.choices[0].chunks + run.events + 1) else None
+                chunks = self.seen.choices[run.choice].chunks + run.events + 1
+                return event if self._needs_no_repair(usage, chunks) else None
         member = b',"usage":' + decoded.usage
         return _cut(event, member, self._hidden_usage) if member[-1] == _END_OF_OBJECT else None
 
@@ -131,10 +131,10 @@ class ChunkStream(Stream):
         adds_up = usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
         return adds_up and usage.completion_tokens >= chunks and not self._reports.began_at_the_prompt
 
-    def after_run(self, last_event: bytes, text: bytes) -> None:
-        if self._counts_in:
-            chunk = jsontext.load_object(self.framer.payload(last_event))
-            self._note_counts(chunk.get("usage"), read_report(chunk), 0)
+    def after_run(self, run: Run, text: bytes) -> None:
+        if run.shape.counts_in:
+            chunk = jsontext.load_object(self.framer.payload(run.last_event))
+            self._note_counts(chunk.get("usage"), read_report(chunk), run.choice)
 
     def _says_more(self, chunk: dict[str, Any]) -> bool:
         """Whether a chunk with no output has news of the server's own. After a finish, that was moved off it."""

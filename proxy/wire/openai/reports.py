@@ -61,6 +61,11 @@ class Reports:
             self._prompt_in_completion[index] = prompt
 
     @property
+    def needs_every_count(self) -> bool:
+        """Only their order tells whether the running totals of several choices are over all of them."""
+        return len(self._choices) > 1 and self._spans_choices is not False
+
+    @property
     def began_at_the_prompt(self) -> bool:
         return bool(self._prompt_in_completion)
 

@@ -1,4 +1,4 @@
-"""The ordinary chunks: a piece of the first choice's text, reasoning or tool arguments, and perhaps a running count."""
+"""The ordinary chunks: a piece of one choice's text, reasoning or tool arguments, and perhaps a running count."""
 
 from typing import Any, Generic, Literal, TypeVar
 
@@ -42,13 +42,13 @@ def _delta_with(**members: Any) -> Any:
 
 class _ChatEntry(Struct, Generic[T], gc=False):
     delta: T
-    index: Literal[0] = 0
+    index: int = 0
     finish_reason: Blank = None
 
 
 class _CompletionEntry(Struct, gc=False):
     text: str
-    index: Literal[0] = 0
+    index: int = 0
     delta: None = None
     message: None = None
     finish_reason: Blank = None
@@ -77,10 +77,11 @@ _CALL = f"{_ENTRY}.delta.tool_calls.only"
 
 def _shapes(entry: Any, part: Part, piece: str, *pinned: str) -> dict[str, Shape]:
     """By the member that has a running count, or "" for none. The other members of that kind must not change."""
-    return {
-        varying: Shape(_Chunk[entry], part, piece, *pinned, *(name for name in _COUNT_MEMBERS if name != varying))
-        for varying in ("", *_COUNT_MEMBERS)
-    }
+    shapes = {}
+    for varying in ("", *_COUNT_MEMBERS):
+        fixed = [*pinned, *(name for name in _COUNT_MEMBERS if name != varying)]
+        shapes[varying] = Shape(_Chunk[entry], part, piece, *fixed, choice=f"{_ENTRY}.index", counts_in=varying)
+    return shapes
 
 
 def _chat_shapes(part: Part, piece: str, *pinned: str, **members: Any) -> dict[str, Shape]:

@@ -13,7 +13,7 @@ from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import as_object, utf8
 from proxy.wire.responses import document
 from proxy.wire.responses.items import ADDRESS_KEYS, DELTAS, Event, Items
-from proxy.wire.runs import Part, Shape
+from proxy.wire.runs import Part, Run, Shape
 from proxy.wire.stream import Stream
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
@@ -78,8 +78,8 @@ class ResponseStream(Stream):
         self._extend(event_type, data, text)
         return part if text else None
 
-    def after_run(self, last_event: bytes, text: bytes) -> None:
-        data = jsontext.load_object(self.framer.payload(last_event))
+    def after_run(self, run: Run, text: bytes) -> None:
+        data = jsontext.load_object(self.framer.payload(run.last_event))
         self._extend(data["type"], data, text)
 
     def _extend(self, event_type: str, data: Event, text: bytes) -> None:
