@@ -9,6 +9,7 @@
 
 import asyncio
 from enum import Enum
+from weakref import WeakValueDictionary
 
 from proxy.config import Config
 from proxy.refusal import Refusal
@@ -29,6 +30,7 @@ class BufferBudget:
         self._held: dict[str, int] = {}  # by tenant
         self._leases: dict[Lease, None] = {}  # those that hold anything, oldest first
         self._waiting: dict[Lease, tuple[int, asyncio.Future[None]]] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.reconfigure(config)
 
     def reconfigure(self, config: Config) -> None:
@@ -36,16 +38,12 @@ class BufferBudget:
         self._patience = config.routing.queue_timeout
         self._wake()
 
-    @property
-    def held(self) -> int:
-        return sum(self._held.values())
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
-
     def lease(self, tenant: str, side: Side) -> "Lease":
         return Lease(self, tenant, side)
+
+    def turn(self, tenant: str) -> asyncio.Lock:
+        """To be held while a large answer is parsed, which takes several times its size."""
+        return self._turns.setdefault(tenant, asyncio.Lock())
 
     def take(self, lease: "Lease", size: int) -> bool:
         """Gives the lease this size, if there is room now."""

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-SMALL_BYTES = 16 * 1024  # no body of this size takes long
+SMALL_BYTES = 4 * 1024  # no body of this size takes long
 LARGE_BYTES = 512 * 1024
 # A body between the two is quick unless it is made of tiny values. After one that was not, its tenant's are suspect.
-SLOW_SECONDS = 0.01
+SLOW_SECONDS = 0.004
 SUSPECT_SECONDS = 2.0
 
 T = TypeVar("T")

@@ -1,5 +1,7 @@
 """A metered answer from its headers on: read until its bytes show whether it is a stream, and relayed as that."""
 
+import asyncio
+
 from aiohttp import web
 from multidict import CIMultiDict
 
@@ -11,11 +13,15 @@ from proxy.refusal import Refusal
 from proxy.relay.outlet import Outlet
 from proxy.relay.pump import BrokeOff, Pump
 from proxy.relay.streamed import StreamRelay, break_off
-from proxy.relay.whole import check_size, join, judged, read_whole, refusal_for
+from proxy.relay.whole import check_size, judged, read_whole, refusal_for
 from proxy.upstreams import Reply
 from proxy.usage import Outcome
+from proxy.wire.call import LARGE_BODY_BYTES
 from proxy.wire.framing import Framer, framer_for
 from proxy.wire.sniffing import Sniffer
+
+# Parsing holds up the loop, so between two large answers of one tenant the others get about as long.
+PARSED_BYTES_A_SECOND = 500e6
 
 
 class AnswerRelay:
@@ -65,8 +71,7 @@ class AnswerRelay:
             await self._account.settle(Outcome.UPSTREAM_ERROR)
             self._outlet.break_off()
             return self._outlet.response
-        opening = await join(sniffer.pieces, sniffer.size)
-        sniffer.pieces.clear()
+        opening = sniffer.take()
         if framer := sniffer.framer or sniffer.framer_of_all(opening):
             metrics.streams += 1
             try:
@@ -88,7 +93,7 @@ class AnswerRelay:
             if not sniffer.is_blank:
                 await self._lease.cover(sniffer.size)
                 continue
-            blanks = sniffer.take_blanks()
+            blanks = sniffer.take()
             if self._request.transport:  # else the client has left, and the answer is being let finish
                 outlet = await self._opened()
                 outlet.send(blanks)
@@ -117,9 +122,26 @@ class AnswerRelay:
         return outlet.response
 
     async def _relay_whole(self, body: bytes) -> web.StreamResponse:
-        reply = self._reply
-        body = await judged(reply, body, self._account)
-        if self._outlet is None:
-            return web.Response(status=reply.status, reason=reply.reason, headers=self._headers, body=body)
-        await self._outlet.end(body)
-        return self._outlet.response
+        reply, is_large = self._reply, len(body) > LARGE_BODY_BYTES
+        if is_large:
+            turn = self._buffers.turn(self._lease.tenant)
+            pause = len(body) / PARSED_BYTES_A_SECOND if turn.locked() else 0
+            async with turn:
+                await asyncio.sleep(pause)
+                body = await judged(reply, body, self._account)
+        else:
+            body = await judged(reply, body, self._account)
+        if self._outlet:
+            await self._outlet.end(body)
+            return self._outlet.response
+        if is_large and self._request.transport:
+            return await self._send_large(body)
+        return web.Response(status=reply.status, reason=reply.reason, headers=self._headers, body=body)
+
+    async def _send_large(self, body: bytes) -> web.StreamResponse:
+        """Apart from its headers, since joining the two would copy it."""
+        self._headers["Content-Length"] = str(len(body))
+        outlet = Outlet(self._request, self._reply, self._headers, self._config)
+        await outlet.open()
+        await outlet.end(body)
+        return outlet.response

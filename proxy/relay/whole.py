@@ -1,6 +1,6 @@
 """An answer that is read whole: judged, repaired if its usage is wrong, and otherwise passed on untouched."""
 
-import asyncio
+import io
 
 from proxy.accounting import Account
 from proxy.buffers import Lease
@@ -9,7 +9,6 @@ from proxy.refusal import Refusal
 from proxy.relay.pump import BrokeOff, Pump
 from proxy.upstreams import Reply
 from proxy.usage import Outcome
-from proxy.wire.call import LARGE_BODY_BYTES
 
 
 async def judged(reply: Reply, body: bytes, account: Account) -> bytes:
@@ -26,29 +25,21 @@ async def read_whole(reply: Reply, config: Config, lease: Lease) -> bytes:
     if reply.body is not None:
         reply.release()
         return reply.body
-    pieces: list[bytes] = []
-    size = 0
+    body = io.BytesIO()
 
     def keep(data: bytes) -> bool:
-        nonlocal size
-        size += len(data)
-        check_size(size, config)
-        pieces.append(data)
-        return not lease.covers(size)
+        body.write(data)
+        check_size(body.tell(), config)
+        return not lease.covers(body.tell())
 
     pump = Pump(reply.response, config.timeouts.idle)
     try:
         while not await pump.run(keep):
-            await lease.cover(size)
+            await lease.cover(body.tell())
     except BrokeOff as error:
         raise refusal_for(error, reply) from None
     reply.release()
-    return await join(pieces, size)
-
-
-async def join(pieces: list[bytes], size: int) -> bytes:
-    # Joining releases the GIL, so in a thread a large body delays nobody.
-    return await asyncio.to_thread(b"".join, pieces) if size > LARGE_BODY_BYTES else b"".join(pieces)
+    return body.getvalue()
 
 
 def check_size(size: int, config: Config) -> None:

@@ -3,6 +3,7 @@
 The label counts only where the bytes say nothing.
 """
 
+import io
 import re
 from typing import Any
 
@@ -25,7 +26,8 @@ class Sniffer:
 
     def __init__(self, labelled: Framer | None, asked_to_stream: bool) -> None:
         self.framer: Framer | None = None  # set once the answer is known to be a stream
-        self.pieces: list[bytes] = []
+        self._kept = io.BytesIO()  # which grows in place, and gives its bytes up without a copy
+        self._pieces = 0
         self.size = 0
         self.labelled = labelled
         self._expects_stream = asked_to_stream or labelled is not None
@@ -37,21 +39,22 @@ class Sniffer:
 
     def feed(self, data: bytes) -> bool:
         """Whether there is something to pass on now: a stream, or blanks that keep a slow answer alive."""
-        self.pieces.append(data)
+        self._kept.write(data)
+        self._pieces += 1
         self.size += len(data)
         if self.is_blank:
             if data.isspace():
                 return True
             self.is_blank = False
         # A long first line is looked at when it is whole, and not with each of its pieces.
-        if self._undecided and (len(self.pieces) <= _TELLING_BYTES or LF in data):
-            self._look(b"".join(self.pieces))
+        if self._undecided and (self._pieces <= _TELLING_BYTES or LF in data):
+            self._look(self._kept.getvalue())
         return self.framer is not None
 
-    def take_blanks(self) -> bytes:
-        """They are then no part of the answer."""
-        blanks, self.pieces, self.size = b"".join(self.pieces), [], 0
-        return blanks
+    def take(self) -> bytes:
+        """What has been gathered. Blanks that are taken are no part of the answer."""
+        gathered, self._kept, self._pieces, self.size = self._kept.getvalue(), io.BytesIO(), 0, 0
+        return gathered
 
     def framer_of_all(self, body: bytes) -> Framer | None:
         """The last word on an answer that has ended without showing itself to be a stream."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tests.bench import work
+from tests.bench import neighbours, work
 from tests.bench.contenders import LITELLM, NAMES, RELAY, TALLYGATE, WITH_REDIS, Contender
 from tests.bench.streams import MessageEvents, OllamaLines, ResponseEvents
 
@@ -107,6 +107,17 @@ ROWS = {
             stall("a scrape of 1,000 tenants"),
         ],
         UNSATURATED,
+    ),
+    "neighbours": Row(
+        neighbours.beside_a_noisy_tenant,
+        [
+            *(
+                Line(f"Another tenant's slowest answer: {load.title}", "ms", [Target(TALLYGATE, 250)], max)
+                for load in neighbours.LOADS.values()
+            ),
+            Line("Growth of memory under those loads, at its peak", "MB", [Target(TALLYGATE, 600)], max),
+        ],
+        [TALLYGATE],
     ),
     "tenants": growth(work.more_tenants, "100 to 1,000 tenants"),
     "prompt": growth(work.longer_prompts, "a prompt of 100 KB to 1 MB"),
