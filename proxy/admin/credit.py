@@ -120,7 +120,7 @@ def _entry(directory: Directory, name: str, body: NewGrant, spent: Mapping[int, 
     grants, given = directory.grants(name), picos(body.amount)
     # After the last one, whichever replica's clock stamped that: their order decides what each is taken from.
     created_ms = max(now_ms(directory), grants[-1].time_ms + 1 if grants else 0)
-    expires_ms = body.expires and int(directory.config.timestamp(body.expires) * 1000)
+    expires_ms = None if body.expires is None else int(directory.config.timestamp(body.expires) * 1000)
     if expires_ms is not None and expires_ms <= created_ms:
         raise bad_request("expires: is in the past", "expires")
     if len(grants) >= MOST_GRANTS:

@@ -114,7 +114,7 @@ class BillingWatch:
 
     async def _look_at_quotas(self) -> None:
         for _ in range(len(self._quotas)):
-            if self._limiter.redis_up is False:  # the limiter knows only this process's share
+            if self._knows_only_a_share():
                 return
             tenant, _, refusing = noted = next(iter(self._quotas))
             caller = self._quotas.pop(noted)
@@ -123,7 +123,7 @@ class BillingWatch:
             except BaseException:
                 self._quotas[noted] = caller
                 raise
-            for gauge in gauges if self._limiter.redis_up is not False else ():
+            for gauge in () if self._knows_only_a_share() else gauges:
                 if gauge.meter.period and not gauge.meter.of_user:
                     self._publisher.publish(quota_events(tenant, gauge, self._thresholds, gauge.meter == refusing))
             await asyncio.sleep(0)
@@ -174,6 +174,9 @@ class BillingWatch:
     async def _send(self) -> None:
         if self._store.directory.config.webhooks and not self._store.is_away:
             await self._sender.look()
+
+    def _knows_only_a_share(self) -> bool:
+        return self._limiter.redis_up is False
 
     def _has_terms(self, name: str) -> bool:
         """Not if it was archived, or its plan has gone from the config file."""
