@@ -74,7 +74,8 @@ async def _inspect(
     body = await read_body(request, services.config, lease, refuse_early)
     received, content_type = time.monotonic(), request.headers.get("Content-Type", "")
     inspect = partial(route.api.inspect, body, content_type, caller.policy)
-    return await services.parsers.run(caller.tenant, len(body), inspect), received
+    call = await services.parsers.run(caller.tenant, len(body), inspect, refuse_early if lease.size else None)
+    return call, received
 
 
 def _outbound(request: web.BaseRequest, account: Account, pinned: str | None, config: Config) -> Outbound:

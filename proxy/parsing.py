@@ -5,7 +5,7 @@ A tenant has one body in a thread at a time. That bounds the memory which parsin
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -23,12 +23,19 @@ class Parsers:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._suspects: dict[str, float] = {}  # until when; those that have lapsed go when one is added
 
-    async def run(self, tenant: str, size: int, parse: Callable[[], T]) -> T:
+    async def run(
+        self, tenant: str, size: int, parse: Callable[[], T], refuse_early: Callable[[], Awaitable[None]] | None = None
+    ) -> T:
+        """`refuse_early` is asked after a wait, in which the tenant's other requests may have used up its limits."""
         if size <= SMALL_BYTES:
             return parse()
         if size <= LARGE_BYTES and self._suspects.get(tenant, 0) < time.monotonic():
             return self._timed(tenant, parse)
-        async with self._turns.setdefault(tenant, asyncio.Lock()):
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
+        waits = turn.locked()
+        async with turn:
+            if waits and refuse_early:
+                await refuse_early()
             return await asyncio.to_thread(self._timed, tenant, parse)
 
     def _timed(self, tenant: str, parse: Callable[[], T]) -> T:

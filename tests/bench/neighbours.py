@@ -107,6 +107,7 @@ def memory(pid: int, figure: str) -> int:
 async def slowest_answer(port: int, send: Callable[[int], Counter]) -> float:
     request, slowest = SMALL.request(), 0.0
     async with connections(port, 1) as [client]:
+        await client.ask(SMALL, request)  # the first on a connection is slower by itself
         noise = asyncio.create_task(asyncio.to_thread(send, port))
         while not noise.done():
             await client.ask(SMALL, request)

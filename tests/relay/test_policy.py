@@ -200,4 +200,4 @@ def test_terms_that_cannot_be_meant_are_refused(tmp_path, written, message):
 def test_the_manual_names_everything_that_is_guarded():
     page = (Path(__file__).parents[2] / "docs" / "requests.md").read_text()
 
-    assert set(policy._GUARDS) <= {name.lower() for name in re.findall(r"`([^`]+)`", page)}
+    assert set(policy._GUARDS) <= {name.lower() for name in re.findall(r"`([\w.*-]+)`", page)}
