@@ -86,10 +86,7 @@ class Recounts:
         written = list(output.visible)
         for number, tokens in zip(marked, counts.each[len(texts) :], strict=True):
             written[number] = max(tokens, choices[number].chunks if counts.source is Source.ESTIMATE else 0)
-        unknown = any(
-            spelled[number] is None and (choice.calls or choice.reasoning) for number, choice in enumerate(choices)
-        )
-        source = Source.ESTIMATE if unknown and not self._counter.has_tokenizer(self._model) else counts.source
+        source = Source.ESTIMATE if self._markers_are_guessed(choices) else counts.source
         return Output(list(map(min, output.visible, written)), output.reasoning, source, written)
 
     def wants_lesson(self) -> bool:
@@ -135,6 +132,10 @@ class Recounts:
     def _by_the_second(self, audio_ms: int) -> Counts | None:
         rate = self._resolution.model.settings.audio_tokens_per_second
         return Counts([-(-audio_ms * rate // 1000)], Source.ESTIMATE) if audio_ms else None
+
+    def _markers_are_guessed(self, choices: Sequence[Choice]) -> bool:
+        has_no_template = self._server()[1].shows_vocabulary and not self._counter.has_tokenizer(self._model)
+        return has_no_template and any(choice.calls or choice.reasoning for choice in choices)
 
     def _as_served(self, profile: Profile) -> Prompt:
         prompt = self._prompt

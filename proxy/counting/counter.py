@@ -176,23 +176,33 @@ class Counter:
         if prompt.text_bytes > MAX_COUNTED_BYTES:
             return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
         prompt = await unpack(prompt)
-        # A prompt that may be far over a limit is first counted here, where counting can stop early.
-        server_first = profile.counts_own_prompts and (prompt.text_bytes <= enough or _is_short(prompt))
-        if server_first and (counts := await _by_server(server, prompt)):
-            return counts
-        templated = own and await self._by_template(own, profile, prompt, enough)
-        if templated and templated.total > enough:
-            return templated
-        if own and server and profile.shows_vocabulary and (not templated or self._learned.beats_template(server)):  # noqa: SIM102
-            if shape := await self._attempt(own, self._shape(own, prompt, enough)):
-                return self._learned.count(server, shape)
-        ask_now = not server_first and (profile.counts_own_prompts or not templated)
-        if counts := (ask_now and await _by_server(server, prompt)) or templated:
+        here = partial(self._here, own, profile, prompt, server, enough)
+        if profile.counts_own_prompts and (prompt.text_bytes <= enough or _is_short(prompt)):
+            counts = await _by_server(server, prompt) or await here()
+        else:  # a prompt that may be far over a limit is first counted here, where counting can stop early
+            counts = await here()
+            if not counts or (profile.counts_own_prompts and counts.total <= enough):
+                counts = await _by_server(server, prompt) or counts
+        if counts:
             return counts
         for rough in (own or self._stand_in, _ESTIMATE):
             if (each := await self._attempt(rough, self._count_framed(rough, prompt))) is not None:
                 return Counts(each, Source.ESTIMATE)
         return Counts([framing.guess(prompt)[0]], Source.ESTIMATE)
+
+    async def _here(
+        self, own: Tokenizer | None, profile: Profile, prompt: Prompt, server: ServerTokenizer | None, enough: int
+    ) -> Counts | None:
+        """By the template, or by what has been learned of the server's, whichever has been nearer its reports."""
+        if own is None:
+            return None
+        taught = server if profile.shows_vocabulary else None
+        trusts_template = not (taught and self._learned.beats_template(taught))
+        if trusts_template and (counts := await self._by_template(own, profile, prompt, enough)):
+            return counts
+        if taught and (shape := await self._attempt(own, self._shape(own, prompt, enough))):
+            return self._learned.count(taught, shape)
+        return None
 
     async def _by_template(self, own: Tokenizer, profile: Profile, prompt: Prompt, enough: int) -> Counts | None:
         if not (own.framed_plainly or _fits_template(own, prompt)):
