@@ -22,7 +22,7 @@ Adapters = Mapping[str, Sequence[str | None]]  # by the request field that picks
 class Catalog:
     def __init__(self, config: Config, servers: Sequence[ServerModels] = ()) -> None:
         self.index = NameIndex(servers)
-        self._config = config
+        self.config = config
         self._servers = servers
         self._entries = {name: entry for name, entry in config.models.items() if name != "*"}
         self.aliases = {alias: name for name, entry in self._entries.items() for alias in entry.aliases}
@@ -153,7 +153,7 @@ class Catalog:
         if own and parent and parent.entry:
             settings = inheriting(own, parent.settings)
         else:
-            settings = own or (parent.settings if parent else self._config.model("*"))
+            settings = own or (parent.settings if parent else self.config.model("*"))
         aliases = [alias for each in names if each in self._entries for alias in self._entries[each].aliases]
         counted_as = entry or "*"
         if parent and not (own and (own.tokenizer or not parent.entry)):

@@ -36,12 +36,12 @@ def served(kind, name):
 
 def terms(catalog, caller, asked, adapters=None):
     try:
-        entitlement = Entitlements().of(caller, catalog.resolve(asked, adapters))
+        entitlement = Entitlements().of(caller, catalog.resolve(asked, adapters), catalog.config)
     except Refusal as refusal:
         return refusal.status
     return (
         entitlement.name,
-        entitlement.model.settings.tariff.input,
+        entitlement.tariff_at(0).input,
         entitlement.caller.model_limits.get(entitlement.name),
     )
 

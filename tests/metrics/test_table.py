@@ -10,7 +10,7 @@ from tests.support import Scrape
 
 
 def read(tables):
-    return Scrape(b"".join(render(tables, now=0, templates={})).decode())
+    return Scrape(b"".join(render(tables, now=0)).decode())
 
 
 def test_a_full_table_folds_new_series_into_other_and_keeps_the_total(caplog):
