@@ -17,6 +17,7 @@ class Media(Struct, frozen=True):
     size: int = 0  # decoded bytes; 0 for a URL
     head: bytes | memoryview = b""  # an image's first bytes; all of a sound's, until it has been measured
     length_ms: int = 0  # a sound's, once it has been measured
+    tokens: int = 0  # a tensor's, which are known from its shape
 
 
 @dataclass(slots=True, kw_only=True)

@@ -49,7 +49,8 @@ class ImageCosts:
 
     def _one(self, classes: dict[int, _Seen], settings: Model, item: Media) -> MediaTokens:
         by_rule = media.tokens(item, settings)
-        if (item.kind == "audio" and item.size) or (item.kind == "image" and settings.image_tokens is not None):
+        is_measured = item.tokens or (item.kind == "audio" and item.size)
+        if is_measured or (item.kind == "image" and settings.image_tokens is not None):
             return MediaTokens(by_rule, by_rule, by_rule)
         if item.kind == "image" and (seen := classes.get(by_rule.bit_length())):
             likely = seen.tokens * max(by_rule, seen.by_rule) // seen.by_rule

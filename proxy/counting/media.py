@@ -15,6 +15,8 @@ VIDEO_FRAMES = 8
 
 
 def tokens(media: Media, model: Model) -> int:
+    if media.tokens:
+        return media.tokens
     if media.kind == "audio":
         return ceil(audio_ms(media) * model.audio_tokens_per_second / 1000)
     if media.kind == "video":

@@ -235,9 +235,13 @@ def saved_tensor(*shape):
         ("/v1/completions", {"prompt": "Hi", "prompt_token_ids": [7] * 100_000}),
         ("/v1/completions", {"prompt": "", "prompt_embeds": saved_tensor(100_000, 576)}),
         ("/v1/completions", {"prompt_embeds": [saved_tensor(1, 600, 576)] * 2}),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "prompt_embeds", "data": saved_tensor(5000, 576)}]}]},
+        ),
         ("/v1/embeddings", {"input": "Hi", "input_ids": [[7] * 600] * 2}),
     ],
-    ids=["ids", "ids streamed", "TensorRT's ids", "embeddings", "several", "a batch"],
+    ids=["ids", "ids streamed", "TensorRT's ids", "embeddings", "several", "a part", "a batch"],
 )
 def test_a_prompt_beside_the_text_does_not_pass_a_quota_that_it_exceeds(rig, path, fields):
     before = len(rig.script.truth().requests)

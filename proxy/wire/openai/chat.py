@@ -6,6 +6,7 @@ from proxy.prompt import Media, Prompt
 from proxy.wire import prompts
 from proxy.wire.fields import Fields, ambiguous_case, miscased
 from proxy.wire.openai.generation import Generation
+from proxy.wire.pretokenized import rows_of
 
 _TEMPLATE_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort")
 _MEDIA_KINDS: dict[str, Literal["image", "audio", "video", "file"]] = {
@@ -67,6 +68,8 @@ def _join_parts(fields: Fields, parts: list[Any], media: list[Media]) -> str:
             # vLLM lets `type` be left out, so a part is known by the keys that it has.
             texts += (part[key] for key in ("text", "refusal", "thinking") if type(part.get(key)) is str)
             media += (fields.media(kind, _source(part[key])) for key, kind in _MEDIA_KINDS.items() if part.get(key))
+            if part.get("type") == "prompt_embeds" and type(part.get("data")) is str:
+                media.append(Media("file", tokens=rows_of(part["data"])))
     return "\n".join(texts)
 
 
