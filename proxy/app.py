@@ -110,6 +110,7 @@ class App:
             ledger_backlog=self.ledger.backlog,
             ledger_unshipped=self.ledger.unshipped,
             ledger_failing=self.ledger.failing,
+            directory_up=self.directory_store.is_up,
         )
 
     def _on_observed(self, caller: Caller, limit_name: str) -> None:

@@ -125,6 +125,20 @@ tests:
             exp_annotations:
               summary: "a cannot write its ledger, or found it damaged. Its log has the cause."
 
+  - name: a directory that cannot be read
+    interval: 1m
+    input_series:
+      - series: 'tallygate_directory_up{job="tallygate", instance="a"}'
+        values: 1 1 0 0 0 0
+    alert_rule_test:
+      - {alertname: TallygateDirectoryAway, eval_time: 2m, exp_alerts: []}
+      - alertname: TallygateDirectoryAway
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {job: tallygate, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a cannot read changes to tenants and keys, so it misses revocations. Its log has the cause."
+
   - name: PostgreSQL away
     interval: 1m
     input_series:

@@ -70,6 +70,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot write its ledger, or found it damaged. Its log has the cause."
 
+      - alert: TallygateDirectoryAway
+        expr: tallygate_directory_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read changes to tenants and keys, so it misses revocations. Its log has the cause."
+
       - alert: TallygateLedgerNotShipping
         expr: tallygate_ledger_unshipped > 1000
         for: 15m

@@ -62,6 +62,11 @@ class DirectoryStore:
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
+    def is_up(self) -> bool | None:
+        """None while the config has no use for the database."""
+        return not self.is_away if self._tasks else None
+
+    @property
     def is_missing(self) -> bool:
         """Keys that were made or revoked through the API may exist, and this replica has never heard of them."""
         return self.directory.config.has_owner and not self._is_read

@@ -83,6 +83,7 @@ CPU = _counter("cpu_seconds", "", "CPU time of the serving processes.", units=10
 LOG_LINES_DROPPED = _counter("log_lines_dropped", "", "Log lines lost because the log's reader was too slow.")
 WORKERS = _gauge("workers", "", "Serving processes that are alive.", add)
 CONFIG_REJECTED = _gauge("config_rejected", "", "1 if the last reload failed, so an older config is in force.", max)
+DIRECTORY_UP = _gauge("directory_up", "", "1 if every worker can read changes to tenants and keys.", min)
 REDIS_UP = _gauge("redis_up", "", "1 if every worker reaches Redis. Absent with no Redis configured.", min)
 LEDGER_BACKLOG = _gauge("ledger_backlog", "", "Records not yet committed to the local ledger.", add)
 LEDGER_UNSHIPPED = _gauge("ledger_unshipped", "", "Committed records not yet in PostgreSQL.", max)

@@ -30,6 +30,7 @@ class State(NamedTuple):
     ledger_backlog: int = 0
     ledger_unshipped: int = 0
     ledger_failing: bool = False
+    directory_up: bool | None = None  # None: not in use
 
 
 class Vitals:
@@ -62,6 +63,8 @@ def _readings(state: State, streams: int, config_rejected: bool) -> Iterator[Rea
     yield catalog.LEDGER_BACKLOG, (), state.ledger_backlog
     yield catalog.LEDGER_UNSHIPPED, (), state.ledger_unshipped
     yield catalog.LEDGER_FAILING, (), state.ledger_failing
+    if state.directory_up is not None:
+        yield catalog.DIRECTORY_UP, (), state.directory_up
     if state.redis_up is not None:
         yield catalog.REDIS_UP, (), state.redis_up
     for name, healthy, in_flight, queued in state.upstreams:

@@ -70,6 +70,7 @@ def test_without_postgres_keys_stay_as_they_were_through_a_restart(start_proxy, 
     manage("DELETE", f"tenants/listed/keys/{hashlib.sha256(b'sk-leaked').hexdigest()[:16]}")
     eventually(lambda: follower.get("/v1/models", "sk-leaked").status == 401)
 
+    assert writer.metrics().total("tallygate_directory_up") == 1
     postgres.stop()
     follower.stop()
     newcomer = parts.start(Unready(parts.folder("proxy"), config))
@@ -82,6 +83,8 @@ def test_without_postgres_keys_stay_as_they_were_through_a_restart(start_proxy, 
         assert Manager(replica)("GET", "tenants/acme/keys")["data"]
     newcomer.wait_until(lambda: "listening on" in newcomer.log())
     eventually(lambda: b"directory has never been read" in fetch(f"{newcomer.admin_url}/readyz").body)
+
+    eventually(lambda: "tallygate_directory_up 0" in follower.metrics().text)
 
     postgres.start()
     eventually(lambda: Manager(follower).send("POST", "tenants/acme/suspend").status == 200)

@@ -154,7 +154,7 @@ async def test_awkward_names_stay_text(metrics):
 
 
 async def test_every_metric_can_be_recorded_and_passes_promtool(metrics):
-    metrics.watch(lambda: State([UpstreamState("gpu", True, 1, 0)], redis_up=True))
+    metrics.watch(lambda: State([UpstreamState("gpu", True, 1, 0)], redis_up=True, directory_up=True))
     await metrics.start()
     metrics.settled(record(cached_tokens=1, reasoning_tokens=1, audio_ms=1, reason=Reason.ZERO), "acme", "smol")
     metrics.refused("acme", "rate_limit_exceeded", "tokens_per_minute")
