@@ -41,7 +41,8 @@ async def list_statements(session: Session, month: str, query: Paging, ledger: L
 
     def read(snapshot: Snapshot) -> list[Statement]:
         found = statements.find_month(snapshot, directory, month)
-        names = next_names(statements.tenants_of(snapshot, directory, found), query)
+        stored = snapshot.closed_statements(month)
+        names = next_names(stored if found.closed_ms else statements.tenants_of(snapshot, directory, found), query)
         return statements.statements(snapshot, directory, found, names, most_digested=0)
 
     return page_of(await ledger.report(session.caller.tenant, read), query.limit, lambda each: each.tenant)

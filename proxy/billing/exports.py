@@ -9,6 +9,7 @@ from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+from operator import attrgetter
 
 import msgspec
 
@@ -57,24 +58,29 @@ class ExportedRecord(msgspec.Struct, kw_only=True, gc=False):
     late_for: str | None
 
 
-_AS_THEY_ARE = [
-    *("id", "tenant", "key_id", "model", "endpoint", "stream", "status", "outcome", "tags", "reason"),
-    *("prompt_tokens", "completion_tokens", "cached_tokens", "reasoning_tokens", "prompt_source", "completion_source"),
-    *("reported_prompt_tokens", "reported_completion_tokens", "ttft_ms", "duration_ms", "queue_ms"),
-]
-_NONE_IF_BLANK = ("user", "requested_model", "request_id", "upstream_id", "late_for")
+_NONE_IF_BLANK = ("upstream", "user", "requested_model", "request_id", "upstream_id", "late_for")
+_AS_THEY_ARE = [n for n in ExportedRecord.__struct_fields__ if n not in ("time", *DECIMALS, *_NONE_IF_BLANK)]
+_plain_fields = attrgetter(*_AS_THEY_ARE)
 
 
 def exported(record: Record, *, for_tenant: bool = False) -> ExportedRecord:
     seconds, milliseconds = divmod(record.time_ms, 1000)
+    input_price, cached_input_price, output_price, audio_price = _prices(record.prices)
     return ExportedRecord(
-        **{name: getattr(record, name) for name in _AS_THEY_ARE},
-        **{name: getattr(record, name) or None for name in _NONE_IF_BLANK},
-        **_prices(record.prices),
+        **dict(zip(_AS_THEY_ARE, _plain_fields(record), strict=True)),
         time=f"{_utc_second(seconds)}.{milliseconds:03d}Z",
         upstream=None if for_tenant else record.upstream,
         cost=decimal(record.cost_picos, 12),
         audio_seconds=decimal(record.audio_ms, 3),
+        user=record.user or None,
+        requested_model=record.requested_model or None,
+        request_id=record.request_id or None,
+        upstream_id=record.upstream_id or None,
+        input_price=input_price,
+        cached_input_price=cached_input_price,
+        output_price=output_price,
+        audio_price=audio_price,
+        late_for=record.late_for or None,
     )
 
 
@@ -84,12 +90,12 @@ def imported(export: ExportedRecord) -> Record:
     prices = [scaled(price, 12) for price in each if price is not None]
     if None in each[: len(prices)]:
         raise ValueError("it has only some of its prices")
+    fields = dict(zip(_AS_THEY_ARE, _plain_fields(export), strict=True))
+    fields |= {name: getattr(export, name) or "" for name in _NONE_IF_BLANK}
     return Record(
-        **{name: getattr(export, name) for name in _AS_THEY_ARE},
-        **{name: getattr(export, name) or "" for name in _NONE_IF_BLANK},
+        **fields,
         prices=Tariff(*prices) if prices else None,
         time_ms=to_ms(datetime.fromisoformat(export.time)),
-        upstream=export.upstream or "",
         cost_picos=scaled(export.cost, 12),
         audio_ms=scaled(export.audio_seconds, 3),
     )
@@ -123,9 +129,9 @@ def json_of(view: object) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _prices(prices: Tariff | None) -> dict[str, str | None]:
+def _prices(prices: Tariff | None) -> tuple[str | None, ...]:
     each = msgspec.structs.astuple(prices) if prices else [None] * 4
-    return {name: None if price is None else decimal(price, 12) for name, price in zip(DECIMALS[2:], each, strict=True)}
+    return tuple(None if price is None else decimal(price, 12) for price in each)
 
 
 @lru_cache(maxsize=1)

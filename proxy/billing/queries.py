@@ -65,7 +65,8 @@ async def record_lines(
     for selection in reversed(found.selections(tenant=[tenant])):
         after, has_more = None, True
         while has_more:
-            lines, (_, after, has_more) = await ledger.report(caller.tenant, partial(read, selection, after))
+            lines, page = await ledger.report(caller.tenant, partial(read, selection, after))
+            after, has_more = page.end, page.has_more
             yield lines
 
 

@@ -24,14 +24,14 @@ _NO_STORE = {"Cache-Control": "no-store"}
 
 
 async def own_records(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
+    _require_tenant(caller)
     with refusing_ledger_errors():
         return _json(await records.search(services.ledger, caller, _query(records.RecordQuery, request)))
 
 
 async def own_statements(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
     """The list of months, /MONTH, or /MONTH/records."""
-    if caller.admin:
-        raise bad_request("An admin key has no statements of its own. Tenants' are on the admin port.")
+    _require_tenant(caller)
     own = services.ledger, services.directory, caller, caller.tenant
     with refusing_ledger_errors():
         match request.path.removeprefix("/v1/tallygate/statements").strip("/").split("/"):
@@ -62,6 +62,11 @@ async def send_lines(
         if request.transport:
             request.transport.abort()
     return response
+
+
+def _require_tenant(caller: Caller) -> None:
+    if caller.admin:
+        raise Refusal(404, "not_found", "An admin key has nothing of its own here. Use the admin port.")
 
 
 def _query(kind: type[S], request: web.BaseRequest) -> S:

@@ -297,3 +297,17 @@ def test_a_mistyped_filter_gets_a_hint_and_an_idle_tenant_none(data, usage):
         "No record has the model 'zzz'.",
     ]
     assert usage("--tenant", "acme", "--period", "2025", "--format", "jsonl").output == ""
+
+
+def test_reports_by_user_and_tag_and_records_by_others_ids(data, usage):
+    tagged = record(id="r1", user="ann", tags=("a", "b"), upstream_id="cmpl-1", request_id="again")
+    fill(data, [tagged, record(id="r2", user="bob", tags=("a",), request_id="again"), record()])
+
+    def column(name, *args):
+        return [row[name] for row in objects(usage(*args, "--format", "jsonl"))]
+
+    assert column("user", "--by", "user", "--tag", "a") == ["ann", "bob"]
+    assert column("requests", "--by", "tag") == [1, 2, 1]
+    assert usage("--by", "tag").stdout.splitlines()[-1].split()[:2] == ["(total)", "3"]
+    assert column("tags", "--records", "--user", "ann") == [["a", "b"]]
+    assert (column("id", "--id", "cmpl-1"), column("id", "--id", "again")) == (["r1"], ["r1", "r2"])

@@ -6,9 +6,13 @@ from decimal import Decimal
 import pytest
 from click.testing import CliRunner
 
+from proxy.billing import queries
+from proxy.billing.records import RecordQuery, search
+from proxy.caller import Caller
 from proxy.cli.statement import command
+from proxy.refusal import Refusal
 from proxy.usage import Outcome, Tariff
-from tests.ledger.making import AWKWARD_NAMES, fill, ms, record
+from tests.ledger.making import AWKWARD_NAMES, fill, ms, record, running, write
 from tests.support import Proxy, Upstream, eventually
 from tests.support.management import ADMIN_KEYS, READER, Manager
 
@@ -138,3 +142,13 @@ def test_refusals_are_counted(tmp_path, upstream):
             {"cause": "tokens_per_day", "requests": 2},
             {"cause": "invalid_api_key", "requests": 1},
         ]
+
+
+async def test_a_caller_with_a_sign_in_token_reads_only_its_own_user_s_records(tmp_path):
+    ann = Caller("acme", user="ann")
+    await write(tmp_path, [record(id="hers", user="ann"), record(user="bob"), record(tenant="rival", user="ann")])
+    async with running(tmp_path) as ledger:
+        for query, ids in ((RecordQuery(), ["hers"]), (RecordQuery(user="bob"), []), (RecordQuery(tenant="rival"), [])):
+            assert [each.id for each in (await search(ledger, ann, query)).data] == ids
+        with pytest.raises(Refusal, match="all of a tenant's users"):
+            await anext(queries.record_lines(ledger, None, ann, "acme", "2026-03"))
