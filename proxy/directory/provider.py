@@ -163,6 +163,6 @@ def _signing_key(published: dict[str, Any]) -> jwt.PyJWK | None:
         return None
     try:
         return jwt.PyJWK(published)
-    except jwt.PyJWTError as error:
+    except (jwt.PyJWTError, TypeError, ValueError) as error:
         log.debug("passing over the signing key %r: %s", published.get("kid"), type(error).__name__)
         return None

@@ -159,9 +159,9 @@ class Limiter:
             return
         try:
             claim, decision, counted = await admit(ask, reservation, self._restorer)
-        except Refusal as refusal:
-            if refusal.final:
-                refusal.standing = await self.standing(ask.caller, ask.model, ask.user)
+        except Refusal as unfit:
+            if unfit.final:
+                unfit.standing = await self.standing(ask.caller, ask.model, ask.user)
             raise
         if decision.verdict is not Verdict.GRANTED:
             refusal = self._refusal(ask.caller, claim, decision)

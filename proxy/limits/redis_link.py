@@ -132,7 +132,7 @@ class RedisLink:
                 for address in set(masters.values()) - set(self._channels)
             }
             await asyncio.gather(*(channel.connect(REPLAY_SECONDS) for channel in new.values()))
-            known = {**self._channels, **new}
+            known = self._channels | new
             self._channels = {address: known[address] for address in masters.values()}
             self._first_slots, self._by_range = list(masters), [known[address] for address in masters.values()]
             retired = [channel for address, channel in known.items() if address not in self._channels]

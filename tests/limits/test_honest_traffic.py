@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import heapq
+import weakref
 from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
@@ -12,6 +13,7 @@ import pytest
 from proxy.limits import Estimated, admission
 from proxy.refusal import Refusal
 from proxy.usage import Tariff
+from tests.support.crowd import crowd
 from tests.support.replica import acme, refused, until_held
 
 
@@ -153,6 +155,13 @@ async def test_estimated_prompts_wait_for_each_other_rather_than_be_refused(repl
     assert await replica.left(caller) == 340_000 - 8 * 25_100
 
 
+async def test_so_do_eight_real_requests_of_100_kb_with_no_tokenizer(start_fleet, session):
+    upstream, proxies = start_fleet(1, {"acme": {"tokens_per_day": 340_000}}, tokenize=False, prefill_delay=0.1)
+    messages = [{"role": "user", "content": "The sea was calm. " * 5_556}]
+    assert await crowd(session, proxies, 8, "acme", messages=messages) == {"stop": 8}
+    assert upstream.truth().total_tokens > 340_000 / 2
+
+
 async def test_the_wait_for_holds_ends_and_a_client_may_leave_it(replica, monkeypatch):
     caller = acme(tokens_per_day=1_000)
     await replica.begin(caller, stream=False, cap=900)
@@ -199,14 +208,13 @@ async def test_a_burst_takes_from_a_rate_what_answers_have_lately_been(replica, 
 async def test_a_request_leaves_no_reference_cycle(replica):
     limits = acme(requests_per_minute=3, tokens_per_day=10**6)
     caller = replace(limits, user_limits=limits.limits)
-    await replica.use(caller, 20, user="ann")
-    gc.collect()
-    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.disable()
     try:
-        await replica.use(caller, 20, user="ann")
-        (await replica.begin(caller, user="ann")).hold.cancel()
-        gc.collect()
-        assert [each for each in gc.garbage if type(each).__module__.startswith("proxy.limits")] == []
+        settled, cancelled = await replica.begin(caller, user="ann"), await replica.begin(caller, user="ann")
+        settled.finish(10)
+        cancelled.hold.cancel()
+        holds = [weakref.ref(settled.hold), weakref.ref(cancelled.hold)]
+        del settled, cancelled
+        assert [hold() for hold in holds] == [None, None]
     finally:
-        gc.set_debug(0)
-        gc.garbage.clear()
+        gc.enable()

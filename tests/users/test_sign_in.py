@@ -116,6 +116,9 @@ def test_tokens_that_the_issuer_did_not_make_for_us_are_refused(proxy, idp):
         jwt.encode(claims_of(good), own_key, "ES256", {"jwk": own_jwk}): "signature",
         f"{header}.{encoded(claims_of(good) | {'iss': idp.issuer + '/other'})}.{signature}": "issuer",
         f"{header}.{encoded([])}.{signature}": "cannot be read",
+        f"{header}.{encoded(b'[' * 4000)}.{signature}": "cannot be read",
+        f"{encoded(b'[' * 4000)}.{payload}.": "cannot be read",
+        f"{encoded({'alg': ['RS256']})}.{payload}.": "public keys",
         idp.token("mallory"): "no `org` claim",
         idp.token("mallory", org="stranger"): "no tenant that is known",
     }
