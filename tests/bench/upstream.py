@@ -15,7 +15,7 @@ from tests.bench.messages import Messages
 from tests.bench.streams import BY_PATH, FINGERPRINT, WORD, Api, Script
 
 BYTES_A_PROMPT_TOKEN = 5
-ENDS_KEPT = 2048
+ENDS_KEPT = 64 * 1024  # together all of an agent's turn, whose members some proxies reorder
 
 SCRIPT = re.compile(rb"\[\[([\d ]+)\]\]")
 STREAM = re.compile(rb'"stream": ?true')

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from proxy.wire.openai import chunks
+from proxy.wire.runs import Run
 from tests.faults.targets import TARGETS, read_answer
 from tests.support.process import ROOT
 
@@ -40,12 +40,12 @@ def test_mutations_of_real_exchanges(name):
         target(mutated(rng.choice(corpus), rng))
 
 
-def test_the_short_cut_for_plain_chunks_changes_nothing(monkeypatch):
+def test_the_cheap_path_changes_nothing_even_in_damaged_bytes(monkeypatch):
     rng, corpus = random.Random(2), TARGETS["answers"][1]()
     answers = [*corpus, *(mutated(rng.choice(corpus), rng) for _ in range(1500))]
 
     with_it = list(map(read_answer, answers))
-    monkeypatch.setattr(chunks.ChunkStream, "_on_plain_chunk", lambda stream, event: b"")
+    monkeypatch.setattr(Run, "begun_by", lambda *_: None)
 
     assert list(map(read_answer, answers)) == with_it
 
