@@ -5,8 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from proxy.caller import Caller
 from proxy.credit import allocate
 from proxy.directory import Directory
+from proxy.refusal import Refusal
 from proxy.usage import money
 
 
@@ -32,7 +34,7 @@ class BalanceView(Struct, kw_only=True):
 
 
 def balance_view(directory: Directory, tenant: str, spent_by_span: Mapping[int, int]) -> BalanceView:
-    terms, grants = directory.terms(tenant), directory.grants(tenant)
+    terms, grants = _terms(directory, tenant), directory.grants(tenant)
     allocation = allocate(grants, spent_by_span, int(directory.clock() * 1000))
     balance, expiries = allocation.balance, {grant.id: grant.expires_ms for grant in grants}
     return BalanceView(
@@ -51,6 +53,13 @@ def balance_view(directory: Directory, tenant: str, spent_by_span: Mapping[int, 
             if (expires_ms := expiries[grant_id])
         ],
     )
+
+
+def _terms(directory: Directory, tenant: str) -> Caller:
+    try:
+        return directory.terms(tenant)
+    except Refusal:  # its plan has gone from the config file, so it spends nothing; but its credit is still there
+        return Caller(tenant)
 
 
 def amount(picos: int) -> str:

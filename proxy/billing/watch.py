@@ -8,8 +8,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import TypeVar
 
 from proxy.billing.balances import balance_view
@@ -107,7 +108,7 @@ class BillingWatch:
         if self._thresholds and not self._caught_up:
             lately = Selection(int(self._store.directory.clock() * 1000) - 86_400_000)
             for (tenant,) in await self._ledger.report(_ASKER, lambda snapshot: snapshot.totals(lately, ["tenant"])):
-                if self._has_terms(tenant):
+                with suppress(Refusal):  # its plan has gone, and its quotas with it
                     self.billed(self._store.directory.terms(tenant))
                 await asyncio.sleep(0)
             self._caught_up = True
@@ -152,16 +153,19 @@ class BillingWatch:
                 self._closings_told |= to_tell
 
     async def _sweep(self) -> None:
-        if (began := time.monotonic()) >= self._sweep_at:
+        entries = self._store.directory.entries
+        if entries.count(StoredGrant) and (began := time.monotonic()) >= self._sweep_at:
             self._sweep_at = began + self._sweep_pause
-            await self._read_balances({grant.tenant for grant in self._store.directory.entries.all(StoredGrant)}, {})
+            await self._read_balances(
+                await asyncio.to_thread(lambda: {each.tenant for each in entries.all(StoredGrant)}), {}
+            )
             self._sweep_pause = max(SWEEP_SECONDS, (time.monotonic() - began) / _SWEEP_SHARE)
 
     async def _read_balances(self, tenants: Collection[str], refused_after: dict[str, str | None]) -> None:
         for some in _batches(tenants):
             spent = await self._ledger.credit_spent(_ASKER, some)
             directory = self._store.directory
-            for tenant in filter(self._has_terms, some):
+            for tenant in filterfalse(directory.is_archived, some):
                 balance, top_up = balance_view(directory, tenant, spent.get(tenant, {})), self._last_top_up(tenant)
                 if balance.prepaid and top_up:
                     self._metrics.balance(tenant, float(balance.balance), balance.low, 6 * self._sweep_pause)
@@ -177,12 +181,6 @@ class BillingWatch:
 
     def _knows_only_a_share(self) -> bool:
         return self._limiter.redis_up is False
-
-    def _has_terms(self, name: str) -> bool:
-        """Not if it was archived, or its plan has gone from the config file."""
-        directory = self._store.directory
-        plan = tenant.plan if (tenant := directory.tenant(name)) else directory.config.default_plan
-        return not directory.is_archived(name) and (plan is None or directory.plan(plan) is not None)
 
     def _last_top_up(self, tenant: str) -> str | None:
         return next((grant.id for grant in reversed(self._store.directory.grants(tenant)) if grant.amount > 0), None)

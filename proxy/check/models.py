@@ -1,12 +1,15 @@
 """Each model that a request can reach, with its names and its price, and the entries that apply to none."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 from proxy.catalog.catalog import Catalog
+from proxy.catalog.prices import price_schedule
 from proxy.catalog.resolved import ResolvedModel
 from proxy.catalog.tags import untagged
 from proxy.check.findings import Finding, ok, problem, warning
-from proxy.config import Config, Price
+from proxy.config import Config
+from proxy.usage import Tariff, money
 
 MOST_NAMES = 8
 
@@ -14,8 +17,8 @@ MOST_NAMES = 8
 def check_models(config: Config, catalog: Catalog, asked_for: Sequence[str]) -> Iterator[Finding]:
     prices_matter = any(_has_price(entry.model_fields_set) for entry in config.models.values())
     for model in catalog.served():
-        if _has_price(model.settings.model_fields_set):
-            yield ok(f"{_names(model, catalog)} costs {_price(model.settings.price, config.currency)}.")
+        if tariff := price_schedule(model, (), config).at(time.time_ns() // 1_000_000):
+            yield ok(f"{_names(model, catalog)} costs {_price(tariff, config.currency)}.")
         elif prices_matter:
             advice = 'Give it a `price` under `models`, or price "*". If it is free, write `price: {input: 0}`.'
             yield warning(f"{_names(model, catalog)} is served without a price, so it costs nothing.", advice)
@@ -27,6 +30,11 @@ def check_models(config: Config, catalog: Catalog, asked_for: Sequence[str]) -> 
     for name in catalog.unserved:
         typo = "If the name is misspelt, its price and tokenizer apply to nothing."
         yield warning(f"No upstream lists {name}, which is under `models`.", typo)
+    for owner, terms in (*config.plans.items(), *(config.tenants or {}).items()):
+        for name in sorted((terms.prices.keys() | terms.price_changes.keys()) - {"*"}):
+            if name not in catalog:
+                typo = "If the name is misspelt, the model's own price is charged."
+                yield warning(f"No upstream lists {name}, for which {owner} has a price.", typo)
 
 
 def _has_price(keys: set[str]) -> bool:
@@ -40,7 +48,8 @@ def _names(model: ResolvedModel, catalog: Catalog) -> str:
     return f"{model.name} ({'; '.join(notes)})" if notes else model.name
 
 
-def _price(price: Price, currency: str) -> str:
-    cached = "" if price.cached_input is None else f" ({price.cached_input:f} cached)"
-    audio = "" if price.audio_second is None else f", or {price.audio_second:f} a second of audio"
-    return f"{price.input:f}{cached} in and {price.output:f} out, in {currency.upper()} a million tokens{audio}"
+def _price(tariff: Tariff, currency: str) -> str:
+    fresh, cached, output = (money(each * 10**6) for each in (tariff.input, tariff.cached_input, tariff.output))
+    if_cached = "" if cached == fresh else f" ({cached:f} cached)"
+    audio = "" if tariff.audio_ms is None else f", or {money(tariff.audio_ms * 1000):f} a second of audio"
+    return f"{fresh:f}{if_cached} in and {output:f} out, in {currency.upper()} a million tokens{audio}"

@@ -5,7 +5,10 @@ import pytest
 
 from proxy.catalog.catalog import Catalog
 from proxy.catalog.prices import price_schedule
+from proxy.catalog.profiles import UNKNOWN
 from proxy.catalog.resolved import ResolvedModel, inheriting
+from proxy.catalog.servers import ServerModels
+from proxy.check.models import check_models
 from proxy.config import ConfigError, parse
 from proxy.directory import Directory
 from proxy.usage import Tariff
@@ -118,3 +121,14 @@ def test_audio_has_its_own_price_too():
 def test_a_bad_change_is_refused(changes, complaint):
     with pytest.raises(ConfigError, match=complaint):
         configured({"price_changes": changes})
+
+
+def test_a_check_gives_the_price_of_today_and_warns_of_one_for_no_model():
+    smol = {"price": LIST, "price_changes": [CUT | {"from": "2020-01-01"}, {"from": "2099-01-01", "input": 9}]}
+    config = configured(smol, {"prices": {"smoll": LIST, "smol:latest": LIST, "*": LIST}})
+    catalog = Catalog(config, [ServerModels("gpu", UNKNOWN, ("smol",))])
+
+    assert [finding.text for finding in check_models(config, catalog, [])] == [
+        "smol costs 0.15 in and 0.5 out, in USD a million tokens.",
+        "No upstream lists smoll, for which acme has a price.",
+    ]

@@ -18,8 +18,10 @@ def test_help_lists_every_command():
         "demo",
         "check",
         "usage",
+        "statement",
         "tenants",
         "keys",
+        "credit",
         "ledger",
     ]
 

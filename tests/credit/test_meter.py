@@ -8,6 +8,7 @@ from proxy.limits import admission
 from proxy.limits.model import CREDIT, Charge, Claim, RateUse, Step, Subtotal
 from proxy.refusal import Refusal
 from proxy.usage import Tariff
+from tests.ledger.making import total_up
 from tests.support import eventually_async
 from tests.support.replica import PATIENT, Clock, replicas, until_up
 
@@ -109,7 +110,7 @@ async def test_a_stream_that_outlives_an_expiry_is_paid_from_the_credit_that_adm
     assert await affordable(replica) == 100
 
 
-async def test_no_month_end_or_restart_gives_spent_credit_back(start, store, clock):
+async def test_no_month_end_restart_or_retention_gives_spent_credit_back(start, store, clock):
     grants = ()
     for month in range(5):
         replica = await start(**store)
@@ -120,6 +121,7 @@ async def test_no_month_end_or_restart_gives_spent_credit_back(start, store, clo
 
         assert await affordable(replica) == 100_000 - 10_000 * (month + 1)
         await replica.close()
+        total_up(replica.config.data_dir, drop_before_ms=clock.now - DAY)
 
 
 async def test_what_a_tenant_spent_before_it_was_prepaid_is_not_taken_from_its_credit(replica):

@@ -3,6 +3,7 @@ import math
 import re
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from urllib.parse import urlencode
 
 import yaml
@@ -11,6 +12,7 @@ from proxy.metrics.catalog import FAMILIES
 from tests.deploy.programs import DEPLOY, run
 from tests.metrics.samples import assert_promtool_accepts
 from tests.support import eventually, fetch, free_port, program
+from tests.support.management import ADMIN_KEYS, Manager
 from tests.support.process import ROOT, Process
 
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
@@ -80,6 +82,7 @@ def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, star
     tenants = {
         "acme": {"keys": ["sk-acme"], "limits": limits, "observe_only": True},
         "tight": {"keys": ["sk-tight"], "limits": limits},
+        "broke": {"prepaid": True, "low_balance": 5},
     }
     admin = f"127.0.0.1:{free_port()}"
     prometheus = parts.start(Prometheus(parts.folder("prometheus"), admin))
@@ -91,8 +94,11 @@ def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, star
             "models": {"smol": {"price": {"input": 0.2, "output": 0.6}}},
             "ledger": {"audit_sample": 1},
             "tenants": tenants,
+            "admin_keys": ADMIN_KEYS,
+            "webhooks": [{"name": "billing", "url": f"{upstream.url}/events", "secret": "whsec_" + "A" * 32}],
         }
     )
+    Manager(proxy)("POST", "tenants/broke/credits", {"amount": 1})
     empty = panel_queries()
 
     def load_until_no_panel_is_empty():
@@ -110,7 +116,7 @@ def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, star
         assert GRAFANAS_CHOICES[f"${label}"] in prometheus.ask(f"label/{label}/values", **{"match[]": selector})
     for rule in RULES:
         for selector in re.findall(r"\b(?:tallygate_\w+|up\b)(?:{.*?})?", rule["expr"]):
-            assert prometheus.has_data(selector.replace('status!~"4.."', "")), f"{rule['alert']} watches nothing"
+            eventually(partial(prometheus.has_data, selector.replace('status!~"4.."', "")))
 
 
 def test_the_committed_dashboards_are_what_the_generator_writes():
