@@ -26,7 +26,16 @@ Rules: TypeAlias = dict[str, "Action | bytes | Rules"]
 
 _REMOVED = (
     # They name another request, or choose its place.
-    *("rid", "session_params", "id_slot", "slot_id", "lora_id", "mm_hashes", "mm_content_hashes"),
+    *(
+        "rid",
+        "session_params",
+        "conversation_params",
+        "id_slot",
+        "slot_id",
+        "lora_id",
+        "mm_hashes",
+        "mm_content_hashes",
+    ),
     *("routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank"),
     # They name another host.
     *("kv_transfer_params", "ec_transfer_params", "vllm_xargs.kv_transfer_params", "disaggregated_params"),
@@ -37,14 +46,15 @@ _REMOVED = (
     # They hide output while it is generated.
     *("stream_reasoning", "stream_interval"),
     # They make Ollama load the model anew, for everyone.
-    *(f"options.{name}" for name in ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap")),
+    *("options.num_ctx", "options.num_batch", "options.num_gpu", "options.main_gpu", "options.num_thread"),
+    *("options.use_mmap", "options.draft_num_predict"),
 )
 CACHE_SALT = "cache_salt"
 _CACHE_KEYS = (CACHE_SALT, "extra_key")
 _PRIVATE = (*_CACHE_KEYS, "request_id", "session_id", "conversation_id")
 _HEADERS = (
     *("x-override-*", "x-conversation-id", "x-data-parallel-rank", "x-vllm-priority"),
-    *("x-prefiller-*", "x-encoder-hosts-ports"),
+    *("x-*-host-port", "x-*-hosts-ports"),
 )
 _GUARDS: Mapping[str, Action | bytes] = {
     **dict.fromkeys((*_REMOVED, *_HEADERS), Action.REMOVE),

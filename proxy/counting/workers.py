@@ -19,7 +19,7 @@ SLICE_CHARS = 16_384
 _OVERLAP_CHARS = 256
 _CHARS_PER_TEXT = 64  # what a text costs however short it is, so that a batch of tiny texts is bounded too
 _MOST_LOST_AT_A_CUT = 16  # a word that is cut in two may have more tokens than it has whole
-_REMOTE_AT_ONCE = 8
+_REMOTE_AT_ONCE = 4  # half of what one server is asked at a time
 
 T = TypeVar("T")
 R = TypeVar("R")

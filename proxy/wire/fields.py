@@ -85,7 +85,7 @@ class Fields:
         return given[0]
 
     def holds_object(self, key: str) -> bool:
-        return memoryview(self.raw(key) or b"")[:1] == b"{"
+        return bytes(memoryview(self.raw(key) or b"")[:1]) == b"{"
 
     def has(self, key: str) -> bool:
         """Even if it is null."""

@@ -15,9 +15,10 @@ CAPTURES = {
     for capture in map(json.loads, file.read_text().splitlines())
     if capture["path"] not in REPLAYED_ELSEWHERE
 }
-REFUSED = [key for key in CAPTURES if key[1] in ("tokenize", "alias_v1_chat_completions_")]
+REFUSED = [key for key in CAPTURES if key[1] == "alias_v1_chat_completions_"]
+TOKENIZING = [key for key in CAPTURES if key[1] == "tokenize"]
 LISTINGS = [key for key in CAPTURES if key[1] == "models"]
-METERED = [key for key in CAPTURES if key not in REFUSED + LISTINGS]
+METERED = [key for key in CAPTURES if key not in REFUSED + TOKENIZING + LISTINGS]
 CACHED = {
     ("llama.cpp", "messages"): 34,
     ("llama.cpp", "native"): 3,
@@ -55,6 +56,18 @@ def test_an_exchange_off_the_allowlist_is_refused(rig, server, name):
     answer = rig.post(capture["path"], capture["request"].encode(), "sk-test")
 
     assert (answer.status, answer.json()["error"]["code"]) == (404, "unknown_route")
+
+
+@pytest.mark.parametrize(("server", "name"), TOKENIZING)
+def test_tokenizing_is_free_and_passes_byte_for_byte(rig, server, name):
+    capture = CAPTURES[server, name]
+    play = rig.script.answers(capture["body"].encode(), status=capture["status"])
+
+    answer = rig.post(capture["path"], capture["request"].encode(), "sk-spent", {"X-Test": "1"})
+
+    assert play.request.decode() == capture["request"]
+    assert (answer.status, answer.body.decode()) == (capture["status"], capture["body"])
+    assert "x-tallygate-id" not in answer.headers
 
 
 @pytest.mark.parametrize(("server", "name"), LISTINGS)

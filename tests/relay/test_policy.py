@@ -21,7 +21,13 @@ REACHING = {
     "kv_transfer_params": {"remote_host": "prefill.example"},
     "bootstrap_host": "prefill.example",
 }
-HEADERS = {"X-Override-Rid": "a", "X-Conversation-Id": "b", "X-Request-Id": "c", "Origin": "https://app.example"}
+HEADERS = {
+    "X-Override-Rid": "a",
+    "X-Prefiller-Host-Port": "prefill.example:1",
+    "X-Conversation-Id": "b",
+    "X-Request-Id": "c",
+    "Origin": "https://app.example",
+}
 JSON_APIS = {name: api for name, api in SPEAKERS.items() if name != "transcription"}
 
 
