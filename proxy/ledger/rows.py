@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from operator import attrgetter, call
+from operator import attrgetter, call, itemgetter
 from typing import Any, NamedTuple
 
 from proxy.usage import Audit, Outcome, Reason, Record, Source, Tariff
@@ -167,10 +167,23 @@ _fields_of = attrgetter(*_FIELDS)
 _STORES = tuple(column.type.store for column in RECORD_TABLE)
 _LOADS = tuple(column.type.load for column in RECORD_TABLE)
 _COST = slice(RECORD_COLUMNS.index("cost_millions"), RECORD_COLUMNS.index("cost_picos") + 1)
+_names_in, _numbers_in = (
+    itemgetter(*(at for at, store in enumerate(_STORES) if store is plain)) for plain in (stored_name, _number)
+)
+_CONVERTED = [(at, store) for at, store in enumerate(_STORES) if store not in (stored_name, _number)]
 
 
 def record_row(record: Record) -> Row:
-    return tuple(map(call, _STORES, _fields_of(record)))
+    """Names and numbers are nearly always stored as they are, and it is quicker to check them all at once."""
+    fields = _fields_of(record)
+    names, size = "".join(_names_in(fields)), sum(map(abs, _numbers_in(fields)))
+    are_plain = names.isascii() and len(names) <= MAX_NAME_BYTES and "\0" not in names
+    if not (are_plain and size.__class__ is int and size <= MAX_NUMBER):
+        return tuple(map(call, _STORES, fields))
+    row = list(fields)
+    for at, store in _CONVERTED:
+        row[at] = store(row[at])
+    return tuple(row)
 
 
 def row_record(row: Row) -> Record:
