@@ -14,11 +14,12 @@ from proxy.prompt import Prompt
 from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
+from proxy.wire.bounds import require_at_most
 from proxy.wire.call import JsonCall
 from proxy.wire.counts import filled, read_counts
 from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.either import EitherStream
-from proxy.wire.fields import Fields
+from proxy.wire.fields import MAX_KEYS, Fields
 from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer, is_error_line
 from proxy.wire.jsontext import Malformed, as_list, as_object, count, utf8
@@ -54,6 +55,7 @@ class Layout(NamedTuple):
         layout = cls(max(prompt_count, 1), per_prompt, fields.array("response_fields") or ())
         if layout.choices > MAX_CHOICES:
             raise bad_request(f"The request asks for more than {MAX_CHOICES} choices, over all of its prompts.", "n")
+        require_at_most(MAX_KEYS, len(layout.shown), "names in 'response_fields'", "response_fields")
         if any(type(name) is not str for name in layout.shown):
             raise fields.wrong_type("response_fields", "an array of strings")
         if not (fields.flag("stream") or layout.shows("content") or layout.shows("tokens_predicted")):

@@ -159,6 +159,7 @@ def test_any_conversation_means_the_same_outlined_as_read(path, items, tools):
         ("/api/chat", {"messages": [{}] * (MAX_MESSAGES + 1)}, "32,768 messages"),
         ("/v1/responses", {"input": [{}] * (MAX_MESSAGES + 1)}, "32,768 input items"),
         ("/v1/embeddings", {"input": [""] * (MAX_INPUTS + 1)}, "65,536 inputs"),
+        ("/completion", {"prompt": "Hi", "response_fields": ["content"] * 1025}, "1,024 names"),
         ("/api/generate", {"prompt": "Hi", "images": [""] * 32_769}, "32,768 images"),
         ("/v1/chat/completions", {"messages": [], "anything": [[]] * MAX_COMPOUND_VALUES}, "500,000 strings"),
     ],
