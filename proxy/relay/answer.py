@@ -62,7 +62,7 @@ class AnswerRelay:
         except BrokeOff as error:
             if self._outlet is None:
                 raise refusal_for(error, reply) from None
-            stream = sniffer.labelled and call.open_stream(sniffer.labelled, reply.injected, False)
+            stream = call.open_stream(sniffer.labelled, reply.injected, False) if sniffer.labelled else None
             await break_off(f"The upstream {error}.", reply, self._account, self._outlet, stream)
             return self._outlet.response
         except Refusal:  # there was no room for it
