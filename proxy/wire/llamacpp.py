@@ -71,13 +71,8 @@ class Layout(NamedTuple):
         return not self.shown or key in self.shown
 
     def read(self, answer: bytes) -> Evidence:
-        try:
-            document = jsontext.loads(answer)
-        except Malformed:
+        if (results := read_results(answer)) is None:
             return Evidence(failed=True)
-        if as_object(document).get("error"):
-            return Evidence(failed=True)
-        results = dict(enumerate(map(as_object, as_list(document) or [document])))
         choices = {
             index: Choice(bytearray(utf8(result.get("content"))), finish=_read_finish(result))
             for index, result in results.items()
@@ -242,6 +237,17 @@ class ResultStream(Stream):
 
     def error_event(self, message: str) -> bytes:
         return self.framer.event(OPENAI.error_body(broken_stream(message)))
+
+
+def read_results(answer: bytes) -> dict[int, dict[str, Any]] | None:
+    """A whole answer's results, by their index. None if it is an error."""
+    try:
+        document = jsontext.loads(answer)
+    except Malformed:
+        return None
+    if as_object(document).get("error"):
+        return None
+    return dict(enumerate(map(as_object, as_list(document) or [document])))
 
 
 def _read_counts(result: dict[str, Any]) -> Report:

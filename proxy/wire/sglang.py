@@ -19,8 +19,8 @@ from proxy.wire.dialects import OPENAI, broken_stream
 from proxy.wire.fields import Fields
 from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer
-from proxy.wire.jsontext import Malformed, as_list, as_object, utf8
-from proxy.wire.llamacpp import Layout
+from proxy.wire.jsontext import as_list, as_object, utf8
+from proxy.wire.llamacpp import Layout, read_results
 from proxy.wire.stream import MAX_CHOICES, UNSEEN, Stream
 
 DEFAULT_CAP = 128  # the server's, when the key is left out; null lifts it
@@ -66,13 +66,8 @@ class SglangGenerate(JsonCall):
         return GenerateStream(framer, self._layout)
 
     def read(self, answer: bytes) -> Evidence:
-        try:
-            document = jsontext.loads(answer)
-        except Malformed:
+        if (results := read_results(answer)) is None:
             return Evidence(failed=True)
-        if as_object(document).get("error"):
-            return Evidence(failed=True)
-        results = dict(enumerate(map(as_object, as_list(document) or [document])))
         evidence = Evidence(report=self._layout.report({index: _read_counts(each) for index, each in results.items()}))
         evidence.answer_id = read_id(_meta(results[0]).get("id"))
         for index, result in results.items():
