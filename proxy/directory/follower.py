@@ -29,7 +29,7 @@ class Follower:
         self._file_is_checked = self._copy is None
         self._copy_is_stale_since: float | None = None
         self._entries = Entries()
-        self._position: Position | None = None  # None until the database has been read whole
+        self._position: Position | None = None  # None: the database must be read whole
 
     def close(self) -> None:
         self._db.close()
@@ -41,7 +41,9 @@ class Follower:
         with closing(SqliteDatabase(self._file)) as earlier:
             for db in (self._copy, earlier):
                 if db and db.path.exists() and (batch := _everything_in(db)):
-                    self._announce(Entries().edited(batch.edits(), batch.head.revision), None)
+                    self._entries = Entries().edited(batch.edits(), batch.head.revision)
+                    self._position = batch.head if db is self._copy else None  # so that only what is new is read
+                    self._announce(self._entries, None)
                     return
 
     def catch_up(self) -> None:
@@ -72,15 +74,17 @@ class Follower:
     def _adopt(self, batch: Batch) -> None:
         if batch.since is None and self._position and self._copy_is_stale_since is None:
             log.warning("the directory's database has been replaced or restored; what it holds now is in force")
-        edits = batch.edits()
+        edits, is_first = batch.edits(), batch.since is None and not self._entries.revision
         self._entries = (self._entries if batch.since else Entries()).edited(edits, batch.head.revision)
         self._position = batch.head
+        if is_first:  # no change is followed while a whole copy is written, so that comes before readiness
+            self._keep(batch)
         self._announce(self._entries, edits if batch.since else None)
-        if self._copy:
-            self._keep(batch, self._copy)
+        if not is_first:
+            self._keep(batch)
 
-    def _keep(self, batch: Batch, copy: SqliteDatabase) -> None:
-        if not (batch.head.revision or self._has_owner or copy.path.exists()):
+    def _keep(self, batch: Batch) -> None:
+        if (copy := self._copy) is None or not (batch.head.revision or self._has_owner or copy.path.exists()):
             return
         try:
             with copy.transaction(None):

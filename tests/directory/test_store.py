@@ -64,6 +64,21 @@ async def test_a_follower_reads_only_what_is_new_and_keeps_other_tenants_callers
     assert caller_of(follower, a) is untouched
 
 
+async def test_a_restart_reads_from_postgres_only_what_its_copy_lacks(start, postgres_url, monkeypatch):
+    shared = {"ledger": {"postgres": postgres_url}}
+    writer = await start(**shared, data_dir="writer")
+    await tenants.put_tenant(writer, "early", {})
+    await (await start(**shared)).store.close()
+    await tenants.put_tenant(writer, "late", {})
+    batches, edits = [], changes.Batch.edits
+    monkeypatch.setattr(changes.Batch, "edits", lambda batch: batches.append(batch) or edits(batch))
+
+    restarted = await start(**shared)
+
+    await eventually_async(lambda: "late" in restarted.directory)
+    assert [[row[1] for row in batch.rows] for batch in batches] == [["early"], ["late"]]
+
+
 async def test_a_change_whose_audit_entry_fails_is_not_made(start, database):
     session = await start(**database)
     await session.store.run(lambda db: db.rows("ALTER TABLE directory_audit RENAME TO elsewhere"))
