@@ -24,7 +24,7 @@ from proxy.ledger.closings import keep, seal
 from proxy.ledger.digests import Digest
 from proxy.ledger.errors import Incomplete
 from proxy.ledger.months import FIRST_MONTH, Month, is_month, month_at, month_named, shifted
-from proxy.ledger.rows import original_prices
+from proxy.ledger.rows import original_name, original_prices, stored_name
 from proxy.refusal import Refusal, bad_request
 from proxy.usage import UNLIMITED
 
@@ -140,6 +140,8 @@ def statements(
     most_digested: int = UNLIMITED,
 ) -> list[Statement]:
     """Of these tenants, or of all that have one. With more than `most_digested` records, open ones have no digest."""
+    if any(original_name(stored_name(name)) != name for name in tenants or ()):
+        raise TooMuch("This tenant's name is too long for the ledger to keep whole. Print all of the month's instead.")
     found = _stored(snapshot, month.name, tenants)
     if tenants is None:
         names = sorted(found if month.closed_ms else tenants_of(snapshot, directory, month))
@@ -201,8 +203,8 @@ def figures(sums: Sequence[tuple[Kind, Totals]], currency: str) -> dict[str, obj
 
 
 def _stored(snapshot: Snapshot, month: str, tenants: Sequence[str] | None) -> dict[str, Statement]:
-    documents = snapshot.closed_statements(month, tenants)
-    return {tenant: msgspec.convert(json.loads(text), Statement) for tenant, text in documents.items()}
+    documents = snapshot.closed_statements(month, tenants).values()
+    return {each.tenant: each for each in (msgspec.convert(json.loads(text), Statement) for text in documents)}
 
 
 def _worked_out(

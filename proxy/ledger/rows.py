@@ -94,7 +94,8 @@ class ColumnType(NamedTuple):
 
 def _word_of(words: type[StrEnum]) -> ColumnType:
     """A word that only a newer replica knows is read as it is."""
-    plain = {None: None, **{word: word.value for word in words}}  # sqlite3 binds a plain str faster
+    plain: dict[object, str | None] = {word: word.value for word in words}  # sqlite3 binds a plain str faster
+    plain[None] = None
     known = {word.value: word for word in words}
     return ColumnType("text", plain.__getitem__, lambda word: known.get(word, word), "NULL")
 

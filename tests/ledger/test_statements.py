@@ -10,7 +10,7 @@ from proxy.billing import statements, verification
 from proxy.billing.exports import scaled
 from proxy.directory import Directory
 from proxy.directory.entries import Edit, Entries, StoredGrant
-from proxy.ledger import closings
+from proxy.ledger import TooMuch, closings
 from proxy.ledger.sums import DAY_MS
 from proxy.refusal import Refusal
 from proxy.usage import PICOS, Outcome, Source, Tariff, Usage
@@ -195,3 +195,12 @@ def test_a_closing_that_was_cut_short_is_finished_by_the_next(tmp_path, url):
     books.close("2026-03")
     made = [*books.of("2026-03"), *books.of("2026-04")]
     assert [(each.closed, each.requests, each.late_requests) for each in made] == [(True, 1, 0), (False, 1, 1)]
+
+
+def test_a_tenant_whose_name_the_ledger_shortens_is_billed_and_never_shown_an_empty_statement(tmp_path):
+    books, name = Books(tmp_path), "模" * 200
+    books.add(priced(tenant=name))
+    books.close("2026-03")
+    assert verification.faults(books.of("2026-03", by="user"), read(tmp_path)) == []
+    with pytest.raises(TooMuch, match="too long"):
+        books.of("2026-03", [name])
