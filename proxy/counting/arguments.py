@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from typing import Any
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|(?P<open>\\?\Z))|[{}\[\]]', re.DOTALL)
@@ -30,6 +31,12 @@ def closed(start: str, mark: str) -> dict[str, Any] | None:
             closers.pop()
     closing = "".join(reversed(closers))
     return next(filter(None, (parsed(ended + closing) for ended in _endings(start, mark, in_string))), None)
+
+
+def ends_a_string(start: str) -> bool:
+    """Whether `start` breaks off just after a key or a string."""
+    last = deque(_STRING_OR_BRACKET.finditer(start), maxlen=1)
+    return start.endswith('"') and last[0]["open"] is None
 
 
 def least_length(value: Any) -> int:

@@ -37,6 +37,19 @@ class Layout(Struct, frozen=True):
     after_calls: str | None  # the token that ends a turn of calls; None if the template writes no calls
     repeats: int = 1  # how often that comes between the calls and their result
 
+    def with_thought_closed(self, form: str, text: str) -> str:
+        """A form with no reasoning. If the prompt opened a thought, the model closed it, once."""
+        closing = _closing_tag(self.opening)
+        if not closing or closing not in self._thought + self.plain:
+            return form
+        if closing in text:  # the server does not part reasoning from text
+            return form.removeprefix(closing)
+        return form if closing in form else closing + self._thought.partition(closing)[2] + form
+
+    @property
+    def _thought(self) -> str:
+        return self.reasoned.removesuffix(self.plain).removesuffix(TEXT)
+
     async def with_calls(self, render: Render, reasons: bool, speaks: bool, calls: list[Message]) -> str | None:
         """The form of a turn that makes these calls."""
         rendered = self.after_calls and await _render_calls(render, reasons, speaks, calls)
@@ -45,7 +58,7 @@ class Layout(Struct, frozen=True):
         form = _after_opening(self.opening, rendered).rsplit(self.after_calls, self.repeats)[0]
         # Many templates leave these out of a past turn, but the model wrote them.
         if reasons and REASONING not in form:
-            form = self.reasoned.removesuffix(self.plain).removesuffix(TEXT) + form
+            form = self._thought + form
         return TEXT + form if speaks and TEXT not in form else form
 
 
@@ -93,9 +106,13 @@ async def _reasoned_as_for_calls(render: Render, opening: str, plain: str, calls
 
 def _unshown_reasoning(opening: str, plain: str) -> str:
     """The template never shows reasoning. If the generation prompt opens a tag for it, the model closed that."""
-    tag = _OPEN_TAG.search(opening)
-    closing = f"</{tag[1]}>" if tag else ""
+    closing = _closing_tag(opening)
     return REASONING + ("" if closing in plain else closing) + plain
+
+
+def _closing_tag(opening: str) -> str:
+    tag = _OPEN_TAG.search(opening)
+    return f"</{tag[1]}>" if tag else ""
 
 
 async def _after_calls(render: Render, calls: list[Message], closing: str, after_text: str) -> str | None:

@@ -13,6 +13,7 @@ from proxy.evidence import Choice, Finish, ToolCall
 MAX_CALL_BYTES = 512 << 10  # they are parsed on the loop
 
 _SLOT = re.compile(rf"(\s*)({REASONING}|{TEXT})(\s*)")
+_TAG_AHEAD = re.compile(r"\s*<[^<>\s]+>")
 
 
 class _Call(NamedTuple):
@@ -35,6 +36,8 @@ async def spell(choice: Choice, layout: Layout, render: Render, *, continues: bo
         form = layout.reasoned.partition(REASONING)[0] + REASONING
     if form is None:
         return None
+    if not reasoning:
+        form = layout.with_thought_closed(form, text)
     if continues and (first := _SLOT.search(form)):
         form = form[first.start(2) :]
     return filled(form, reasoning, text)
@@ -85,7 +88,9 @@ async def _with_calls(
     form = await layout.with_calls(render, reasons, speaks, messages)
     if form is None:
         return None
-    form = _with_own_json(form, calls).partition(CUT)[0]
+    form, _, unwritten = _with_own_json(form, calls).partition(CUT)
+    if last.broken and arguments.ends_a_string(last.given) and (tag := _TAG_AHEAD.match(unwritten)):
+        form += tag[0]  # the server's parser has seen what closes the string
     # A template may write only the first call, or only a call's name.
     least = sum(len(call.name) + arguments.least_length(call.arguments) for call in calls) - len(CUT)
     names = collections.Counter(call.name.removesuffix(CUT) for call in calls)

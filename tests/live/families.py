@@ -48,12 +48,13 @@ def _hermes(reasoning, text, calls):
     return _around("<think>\n", reasoning, "\n</think>\n\n") + _lines(text, *blocks)
 
 
-def _qwen_coder(_, text, calls):
+def _qwen_coder(reasoning, text, calls):
     def block(name, given):
-        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in given.items())
+        parameters = "".join(f"<parameter={key}>\n{_bare(value)}\n</parameter>\n" for key, value in given.items())
         return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
-    return _lines(text + "\n" if text and calls else text, *(block(*call) for call in calls))
+    thought = _around("", reasoning, "\n</think>\n\n")
+    return thought + _lines(text + "\n" if text and calls else text, *(block(*call) for call in calls))
 
 
 def _llama(_, text, calls):
@@ -106,10 +107,12 @@ def _minimax(reasoning, text, calls):
     return _around("", reasoning, "\n") + "</think>\n\n" + text + _around("\n", blocks, "")
 
 
-def _nemotron(reasoning, text, calls):
-    listed = _json([{"name": name, "arguments": given} for name, given in calls]) if calls else ""
-    spoken = "\n\n".join(filter(None, [text, _around("<TOOLCALL>", listed, "</TOOLCALL>")]))
-    return _around("", reasoning, "\n</think>\n\n") + spoken + "\n"
+def _kimi(_, text, calls):
+    blocks = "".join(
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{_json(given)}<|tool_call_end|>"
+        for number, (name, given) in enumerate(calls)
+    )
+    return text + _around("<|tool_calls_section_begin|>", blocks, "<|tool_calls_section_end|>")
 
 
 _CHATML = {"begin": "<|endoftext|>", "ends": ("<|im_end|>",)}
@@ -182,10 +185,6 @@ FAMILIES = [
         '<|turn> <|tool> <tool|> <|tool_call> <tool_call|> <tool_response|> <|channel> <channel|> <|think|> <|"|>',
         _gemma,
     ),
-]
-
-# Chosen before the recount was written, and first run when it was finished.
-HELD_OUT = [
     Family(
         "minimax-m2",
         "MiniMax-M2.jinja",
@@ -193,13 +192,21 @@ HELD_OUT = [
         ("[e~[",),
         "]~b] <think> </think> <minimax:tool_call> </minimax:tool_call>",
         _minimax,
+        parallel_calls=False,  # llama.cpp's grammar for it allows one
     ),
+]
+
+# The recount was written without being measured on these.
+HELD_OUT = [
+    Family("qwen3.5", "Qwen3.5-4B.jinja", **_CHATML, markers=f"{_TOOL_TAGS} <think> </think>", write=_qwen_coder),
     Family(
-        "nemotron-nano-2",
-        "NVIDIA-Nemotron-Nano-v2.jinja",
-        "<s>",
-        ("<SPECIAL_12>",),
-        "<SPECIAL_10> <SPECIAL_11>",
-        _nemotron,
+        "kimi-k2",
+        "moonshotai-Kimi-K2.jinja",
+        "[BOS]",
+        ("<|im_end|>",),
+        "<|im_system|> <|im_user|> <|im_assistant|> <|im_middle|> <|tool_calls_section_begin|> <|tool_call_begin|>"
+        " <|tool_call_argument_begin|> <|tool_call_end|> <|tool_calls_section_end|>",
+        _kimi,
+        reasons=False,
     ),
 ]

@@ -6,6 +6,7 @@ Templating, tokenizing, parsing and counting are all the server's own.
 """
 
 import json
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -18,6 +19,7 @@ from tests.live.servers import CONTEXT, LlamaCpp
 from tests.support.smol import smol_folder
 
 WIDTH = 32
+VOCABULARY = 16_384  # the time to load and to generate grows with it
 POSITIONS = 2 * CONTEXT
 
 
@@ -53,9 +55,18 @@ class ScriptedLlamaCpp(LlamaCpp):
         super().__init__(folder, "--model", model.file, "--alias", family.name, "--temp", 0, *sizes, slots=1)
 
 
+@cache
+def _short_vocabulary() -> str:
+    whole = json.loads((smol_folder() / "tokenizer.json").read_text())
+    model = whole["model"]
+    model["vocab"] = {token: number for token, number in model["vocab"].items() if number < VOCABULARY}
+    model["merges"] = [merge for merge in model["merges"] if "".join(merge).replace(" ", "") in model["vocab"]]
+    return json.dumps(whole)
+
+
 def _write_tokenizer(folder: Path, family: Family, template: str) -> Tokenizer:
-    """SmolLM2's vocabulary, with the family's markers as single tokens."""
-    tokenizer = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
+    """The start of SmolLM2's vocabulary, with the family's markers as single tokens."""
+    tokenizer = Tokenizer.from_str(_short_vocabulary())
     markers = [*family.ends, *family.markers.split(), family.begin]
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in markers])
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)

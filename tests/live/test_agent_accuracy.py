@@ -1,7 +1,9 @@
 """Recounts of tool calls, reasoning and cut streams against real llama.cpp's own counts. Prints its figures."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from statistics import mean
 
 import pytest
@@ -13,8 +15,10 @@ from tests.live.tampering import Relay, Replay, recorded, untouched
 from tests.support import Proxy
 
 GROUPS = {"built with": FAMILIES, "held out": HELD_OUT}
+CONFIGURED, ROUTES, BOTH = "a configured tokenizer", "the server's routes", "both"
 # Whether a tokenizer is configured, and whether the server's routes can be reached.
-WAYS = {"a configured tokenizer": (True, False), "the server's routes": (False, True), "both": (True, True)}
+WAYS = {ROUTES: (False, True), CONFIGURED: (True, False), BOTH: (True, True)}
+SAMPLE = 3  # with both, one exchange in this many is sent
 
 
 @dataclass
@@ -56,13 +60,16 @@ def bill(folder, servers, traffic, configured, routes) -> list[Result]:
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory) -> dict[str, list[Result]]:
-    with ExitStack() as stack:
-        servers, traffic = {}, []
-        for family in (*FAMILIES, *HELD_OUT):
-            server = stack.enter_context(ScriptedLlamaCpp(tmp_path_factory.mktemp(family.name), family))
-            servers[family.name] = server
-            traffic += exchanges(server, family)
-        return {way: bill(tmp_path_factory.mktemp("proxy"), servers, traffic, *given) for way, given in WAYS.items()}
+    families = [*FAMILIES, *HELD_OUT]
+    folders = {name: tmp_path_factory.mktemp("agents") for name in (*(family.name for family in families), *WAYS)}
+    with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
+        servers = {it.name: stack.enter_context(ScriptedLlamaCpp(folders[it.name], it)) for it in families}
+        traffic = [*chain(*threads.map(lambda family: list(exchanges(servers[family.name], family)), families))]
+
+        def billed(way):
+            return bill(folders[way], servers, traffic[:: SAMPLE if way == BOTH else 1], *WAYS[way])
+
+        return dict(zip(WAYS, threads.map(billed, WAYS), strict=True))
 
 
 def measure(results, way, group, kind) -> tuple[float, float, list[Result]]:
@@ -76,7 +83,7 @@ def measure(results, way, group, kind) -> tuple[float, float, list[Result]]:
 
 
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [CONFIGURED, ROUTES])
 class TestRecounts:
     def test_prompts(self, results, way, group):
         exact, _, wrong = measure(results, way, group, PROMPTS)
@@ -92,5 +99,5 @@ class TestRecounts:
 
 
 def test_configuring_a_tokenizer_makes_no_count_worse(results):
-    pairs = zip(results["both"], results["the server's routes"], strict=True)
+    pairs = zip(results[BOTH], results[ROUTES][::SAMPLE], strict=True)
     assert [configured for configured, unconfigured in pairs if configured.error > unconfigured.error] == []

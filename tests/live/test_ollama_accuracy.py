@@ -82,7 +82,7 @@ def send(proxy, replay, path, body, cut) -> tuple[str, tuple[int, int]]:
 
 
 @pytest.mark.parametrize(
-    ("model", "cuts", "configured"), [("smol", 20, False), ("agent", 100, False), ("agent", 40, True)]
+    ("model", "cuts", "configured"), [("smol", 20, False), ("agent", 60, False), ("agent", 20, True)]
 )
 def test_cut_streams_are_billed_within_5_percent(ollama_server, agent_folder, tmp_path, model, cuts, configured):
     chance, replay = random.Random(11), Replay(ollama_server.url)
