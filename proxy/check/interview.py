@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from proxy.check.sample import Sample
 from proxy.counting import Counter
 from proxy.prompt import Prompt
@@ -76,7 +78,9 @@ class Interviewer:
         prompt = Prompt(messages=MESSAGES) if interview.route == CHAT else Prompt(inputs=[QUESTION])
         prompt.text_bytes = len(QUESTION.encode())
         server = tokenizer_of(self.upstream, self.model, self.credentials)
-        interview.our_prompt = await self.counter.prompt(self.counted_as, prompt, server)
+        # A configured tokenizer is to be compared with the server, so it counts first and alone.
+        habits = replace(self.upstream.profile, counts_own_prompts=False, shows_vocabulary=False)
+        interview.our_prompt = await self.counter.prompt(self.counted_as, prompt, server, profile=habits)
         if server and (counts := await server.count_prompt(prompt)):
             interview.servers_prompt = sum(counts)
         return interview

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from proxy.catalog.profiles import profile_of
 from proxy.counting import TokenizerError
 from proxy.counting.counter import MAX_TEMPLATED_MESSAGES
 from proxy.prompt import Media
@@ -21,6 +22,18 @@ async def test_the_configured_tokenizer_comes_before_the_servers(counter):
     assert await counter.prompt("smol", chat("Hi"), server) == Counts([31], Source.TOKENIZER)
     assert await counter.prompt("smol", plain([GREETING]), server) == Counts([9], Source.TOKENIZER)
     assert await counter.texts("smol", [GREETING, ""], server) == Counts([9, 0], Source.TOKENIZER)
+
+
+@pytest.mark.parametrize("kind", ["llama.cpp", "vllm"])
+async def test_a_server_that_counts_its_own_prompts_is_asked_first(counter, kind):
+    async def total(prompt, theirs, **bound):
+        return (await counter.prompt("smol", prompt, ServerThatCounts(theirs), profile=profile_of(kind), **bound)).total
+
+    assert await total(chat("Hi"), 999) == 999
+    assert await total(chat("Hi"), None) == 31
+    # One that may be far over a limit is not sent until it is known to fit.
+    assert await total(chat(words(9000)), 999, enough=10_000) == 999
+    assert await total(chat(words(9000)), 999, enough=1000) > 1000
 
 
 async def test_a_model_with_no_tokenizer_is_counted_by_its_server(counter):

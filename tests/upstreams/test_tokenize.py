@@ -83,6 +83,21 @@ async def test_each_dialect_counts_chats_inputs_and_output(kind, answer, recogni
     assert server.credentials == {"Authorization": "Bearer sk-a"}
 
 
+@pytest.mark.parametrize(("kind", "word"), [("vllm", "prompt"), ("sglang", "text")])
+async def test_a_chat_is_rendered_by_tokenizing_it_and_back(kind, word):
+    def answer(path, request):
+        if path == "/detokenize":
+            return 200, {word: bytes(request["tokens"]).decode()}
+        return 200, {"count": 3, "tokens": list(templated(request).encode()) if "messages" in request else []}
+
+    assert await tokenizer_of(Server(answer, kind), "smol", {}).render(CHAT) == "user one two three assistant"
+
+
+@pytest.mark.parametrize(("kind", "answer"), [("llama.cpp", llama_cpp), ("tgi", tgi)])
+async def test_a_chat_is_rendered_by_the_template_route(kind, answer):
+    assert await tokenizer_of(Server(answer, kind), "smol", {}).render(CHAT) == "user one two three assistant"
+
+
 async def test_tools_and_template_arguments_reach_the_server_but_a_template_does_not():
     server, tools = Server(vllm), [{"type": "function"}]
     arguments = {"continue_final_message": True, "enable_thinking": False, "chat_template": "free"}
