@@ -2,12 +2,15 @@
 
 from contextlib import AsyncExitStack
 
+from aiohttp import web
+
 from proxy.accounting import Books
 from proxy.admin.api import ManagementApi
 from proxy.billing.watch import BillingWatch
 from proxy.buffers import BufferBudget
 from proxy.caller import Caller
 from proxy.config import Config
+from proxy.console import LazySite
 from proxy.counting import Counter
 from proxy.directory import Directory, DirectoryStore, SignIn
 from proxy.gateway import Gateway
@@ -21,7 +24,8 @@ from proxy.upstreams import Pool
 
 
 class App:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, banner: str = "") -> None:
+        """`banner` stands at the top of every page of the console and the portal."""
         self.pool = Pool(config)
         self.counter = Counter(config)
         self.ledger = Ledger(config)
@@ -43,10 +47,11 @@ class App:
         )
         self._books = Books(self._services)
         self._billing = BillingWatch(self.directory_store, self.ledger, self.limiter, self.metrics.billing)
-        gateway = Gateway(self._books)
+        self._console = LazySite("console", self.directory_store, self._services, banner)
+        self._api = ManagementApi(self.directory_store, self._services)
+        gateway = Gateway(self._books, LazySite("portal", self.directory_store, self._services, banner).handle)
         self.handle = gateway.handle
         self.drain = gateway.drain
-        self.manage = ManagementApi(self.directory_store, self._services).handle
         self._started = AsyncExitStack()
 
         self.metrics.watch(self._state)
@@ -72,6 +77,10 @@ class App:
             self._books.start()
             started.push_async_callback(self._books.close)
             self._started = started.pop_all()
+
+    async def manage(self, request: web.BaseRequest) -> web.StreamResponse:
+        is_a_page = request.path == "/console" or request.path.startswith("/console/")
+        return await (self._console if is_a_page else self._api).handle(request)
 
     async def reconfigure(self, config: Config) -> None:
         """Open requests keep their terms. If this raises, the old config is still in force."""

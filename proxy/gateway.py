@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -24,8 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: Books, portal: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> None:
         self._books = books
+        self._portal = portal
         self._services = books.services
         self._open: dict[int, web.BaseRequest] = {}
         self._idle = asyncio.Event()
@@ -71,6 +73,8 @@ class Gateway:
             if request.method == "OPTIONS" and services.config.cors_origins:
                 return web.Response(status=204)
             if route is None and f"{request.method} {path}" not in services.config.passthrough:
+                if services.config.portal and (path == "/portal" or path.startswith("/portal/")):
+                    return await self._portal(request)
                 raise _no_such_route(request.method, path)
             try:
                 caller = services.directory.identify(request.headers, request.remote)

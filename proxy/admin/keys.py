@@ -86,7 +86,7 @@ async def get_key(session: Session, name: str, id: str) -> KeyView:
 
 async def create_key(session: Session, name: str, body: NewKey) -> IssuedKey:
     """Make a key, or take in one that exists by its `sha256`."""
-    _require_manager(session, name)
+    require_manager(session, name)
     if body.sha256:
         session.require_owner()
     secret = None if body.sha256 else new_key()
@@ -117,7 +117,7 @@ async def patch_key(session: Session, name: str, id: str, body: Annotated[dict[s
 
 async def rotate_key(session: Session, name: str, id: str, body: Rotation) -> IssuedKey:
     """Make a key on the same terms as this one, and revoke this one after `overlap`."""
-    _require_manager(session, name)
+    require_manager(session, name)
     secret = new_key()
 
     def decide(directory: Directory) -> Change:
@@ -133,7 +133,7 @@ async def rotate_key(session: Session, name: str, id: str, body: Rotation) -> Is
 
 async def revoke_key(session: Session, name: str, id: str) -> KeyView:
     """Revoke a key for good, even one of the config file's."""
-    _require_manager(session, name)
+    require_manager(session, name)
 
     def decide(directory: Directory) -> Change:
         _terms(directory, name, id)
@@ -174,7 +174,7 @@ def issued(session: Session, tenant: str, secret: str | None, key_id: str, repea
     return IssuedKey(**msgspec.structs.asdict(view), key=None if repeated else secret)
 
 
-def _require_manager(session: Session, tenant: str) -> None:
+def require_manager(session: Session, tenant: str) -> None:
     session.require_sight_of(tenant)
     if session.caller.admin:
         session.require_owner()

@@ -8,12 +8,19 @@ import click
 
 
 @click.command("demo")
-def command() -> None:
+@click.option("--console", "with_pages", is_flag=True, help="Serve the console and the portal instead, until Ctrl-C.")
+def command(with_pages: bool) -> None:
     """See it work, with no inference server.
 
     Runs the real proxy in front of a simulated server that misreports usage in five ways, and shows what the server
     reported, what was billed and what the client saw. It downloads nothing and leaves no files.
     """
+    if with_pages:
+        from proxy.demo.showroom import serve
+
+        asyncio.run(serve(click.echo))
+        return
+
     from rich.console import Console
 
     from proxy.demo.run import DemoError, run

@@ -329,6 +329,7 @@ class Config(Section):
     user_header: HeaderName | None = None
     oidc: Annotated[list[Oidc], AS_LIST] = []
     admin_keys: Annotated[list[AdminKey], AS_LIST] = []
+    portal: Flag = False
     webhooks: Annotated[list[Webhook], AS_LIST, at_most(20)] = []
     observe_only: Flag = False
     time_zone: TimeZone = "UTC"

@@ -13,7 +13,7 @@ import struct
 import time
 import zlib
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,10 +100,10 @@ def part_tokens(part: Json) -> list[str]:
 class Answer:
     """One request's answer. `"stall_after": N` in a stream's request makes it hang after N tokens."""
 
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, fault: Fault) -> None:
         self.body = body
         self.chat = "messages" in body
-        self.fault = FAULTS[body["model"]]
+        self.fault = fault
         self.exchange = Exchange(Usage(len(prompt_tokens(body))))
         self.choices = range(body.get("n") or 1)
         whole = [*tokenize(ANSWER), ""]  # the end token is counted, and has no text
@@ -155,7 +155,8 @@ class Answer:
 
 
 class SimulatedServer:
-    def __init__(self) -> None:
+    def __init__(self, models: Mapping[str, Fault] = FAULTS) -> None:
+        self._faults = models
         self.exchanges: deque[Exchange] = deque(maxlen=EXCHANGES_KEPT)
 
     @asynccontextmanager
@@ -184,9 +185,9 @@ class SimulatedServer:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
-        if body["model"] not in FAULTS:
-            return error(404, f"The simulated server has no such model. It has: {', '.join(FAULTS)}.")
-        answer = Answer(body)
+        if body["model"] not in self._faults:
+            return error(404, f"The simulated server has no such model. It has: {', '.join(self._faults)}.")
+        answer = Answer(body, self._faults[body["model"]])
         self.exchanges.append(answer.exchange)
         if not body.get("stream"):
             return web.json_response(answer.whole())
@@ -204,8 +205,8 @@ class SimulatedServer:
         return web.json_response({"count": len(ids), "max_model_len": CONTEXT_WINDOW, "tokens": ids})
 
     async def _models(self, _: web.Request) -> web.Response:
-        card = {"object": "model", "owned_by": "vllm", "root": "simulated", "max_model_len": CONTEXT_WINDOW}
-        return web.json_response({"object": "list", "data": [{"id": name, **card} for name in FAULTS]})
+        card = {"object": "model", "owned_by": "vllm", "max_model_len": CONTEXT_WINDOW}
+        return web.json_response({"object": "list", "data": [{"id": name, **card} for name in self._faults]})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

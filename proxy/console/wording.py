@@ -1,0 +1,117 @@
+"""Plain words for the codes in records, refusals and the audit log. A code that is not here is shown as it is."""
+
+NOTICES = {
+    "added": "The tenant is added. Make it a key to get it started.",
+    "saved": "Saved. It is in force within a second.",
+    "suspended": "The tenant is suspended. Its requests are refused.",
+    "resumed": "Resumed. It takes requests again.",
+    "revoked": "The key is revoked.",
+    "credited": "The balance is updated.",
+    "drained": "The server is draining. It finishes what it has, and takes nothing new.",
+    "closed": "The month is closed. Its statements will not change.",
+    "resent": "The event will be sent again in a moment.",
+}
+
+FILTERS = {
+    "tenant": "Tenant",
+    "model": "Model",
+    "key_id": "Key",
+    "user": "End user",
+    "tag": "Tag",
+    "upstream": "Server",
+    "endpoint": "Route",
+    "outcome": "Outcome",
+    "cause": "Refused for",
+}
+
+LIMITS = {
+    "requests_per_minute": "Requests a minute",
+    "tokens_per_minute": "Tokens a minute",
+    "input_tokens_per_minute": "Input tokens a minute",
+    "output_tokens_per_minute": "Output tokens a minute",
+    "concurrent_requests": "Requests at once",
+    "tokens_per_day": "Tokens a day",
+    "tokens_per_month": "Tokens a month",
+    "cost_per_day": "Cost a day",
+    "cost_per_month": "Cost a month",
+}
+
+CAUSES = {
+    **{name: f"Limit on {words.lower()}" for name, words in LIMITS.items()},
+    "credit": "No credit left",
+    "invalid_api_key": "Wrong or revoked key",
+    "expired_api_key": "Expired key",
+    "tenant_suspended": "Suspended",
+    "model_not_found": "Model not available",
+    "model_not_priced": "Model has no price",
+    "invalid_request": "Malformed request",
+    "request_too_large": "Request too large",
+    "unknown_route": "Unknown route",
+    "queue_full": "Service was busy",
+    "queue_timeout": "Waited too long for a turn",
+    "upstream_unreachable": "Service was unreachable",
+    "upstream_draining": "Service was in maintenance",
+}
+
+OUTCOMES = {
+    "completed": "Completed",
+    "client_closed": "Client left",
+    "upstream_error": "Failed",
+    "quota_cut": "Cut at a limit",
+    "interrupted": "Interrupted",
+    "proxy_error": "Proxy error",
+}
+
+ENDINGS = {
+    "completed": "The answer was delivered whole.",
+    "client_closed": "The client left before the answer ended.",
+    "upstream_error": "The model's server refused the request, or failed before the answer ended.",
+    "quota_cut": "The answer was ended early, because a quota or the credit ran out.",
+    "interrupted": "The proxy stopped while this request was open. It is billed for what it had used by then.",
+    "proxy_error": "The proxy could not finish the request.",
+}
+
+SOURCES = {"upstream": "Server's count", "tokenizer": "Recounted", "estimate": "Estimated"}
+
+REASONS = {
+    "missing": "The server reported no count",
+    "zero": "The server reported 0 tokens for real text",
+    "too_low": "The server's count was too low for the text that it sent",
+    "too_high": "The server's count was higher than this request could have produced",
+    "cut_short": "The server gave no final count",
+    "unseen": "None of the output reached the proxy",
+}
+
+ITEMS = {
+    "input": "Input",
+    "cached_input": "Cached input",
+    "output": "Output",
+    "audio": "Audio",
+    "audio_second": "Audio",
+    "usage": "Usage",
+    "adjustment": "Adjustment",
+}
+
+ACTIONS = {
+    "tenant.created": "Added a tenant",
+    "tenant.updated": "Changed a tenant",
+    "tenant.suspended": "Suspended a tenant",
+    "tenant.resumed": "Resumed a tenant",
+    "tenant.archived": "Archived a tenant",
+    "tenant.deleted": "Deleted a tenant",
+    "key.created": "Made a key",
+    "key.imported": "Imported a key",
+    "key.updated": "Changed a key",
+    "key.rotated": "Rotated a key",
+    "key.revoked": "Revoked a key",
+    "credit.granted": "Gave credit",
+    "credit.deducted": "Took credit back",
+    "raise.created": "Raised limits for a while",
+    "raise.deleted": "Ended a raise",
+    "plan.created": "Added a plan",
+    "plan.updated": "Changed a plan",
+    "plan.deleted": "Deleted a plan",
+    "upstream.drained": "Drained a server",
+    "upstream.resumed": "Resumed a server",
+    "month.closed": "Closed a month",
+}
