@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from proxy.admin.overview import Figures, UsageBucket
 
-_MOST_STEPS = 4
+_MOST_STEPS = 5
 _MOST_LABELS = 8
 
 

@@ -40,6 +40,11 @@ class Formats:
         digits = f"{whole}.{fraction.rstrip('0').ljust(places if number else 0, '0')}".removesuffix(".")
         return ("−" if number < 0 else "") + (f"{self._sign}{digits}" if self._sign else f"{digits} {self.currency}")
 
+    def cost(self, amount: Number) -> str:
+        """Of one request, to the millionth, so that a column of them lines up."""
+        rounded = _WIDE.quantize(Decimal(amount), Decimal("0.000001"))
+        return self.exact(rounded, 6) if rounded else self.money(amount)
+
     def price(self, of_one: str, unit: str = "token") -> str:
         """As the config file has it: for a million tokens, or a second of audio."""
         return self.exact(Decimal(of_one).scaleb(6 if unit == "token" else 3, _WIDE))
@@ -60,8 +65,9 @@ class Formats:
     def measure(self, metric: str, number: Number) -> str:
         return self.money(number) if metric == "cost" else self.short(number)
 
-    def tick(self, metric: str, number: Number) -> str:
-        return self.exact(number, 2 if Decimal(number) % 1 else 0) if metric == "cost" else self.short(number)
+    def tick(self, metric: str, number: Decimal, step: Decimal) -> str:
+        places = decimal_places([f"{step.normalize():f}"]) if step % 1 else 0
+        return self.exact(number, places) if metric == "cost" else self.short(number)
 
     def limit(self, name: str, number: Number) -> str:
         if number == "unlimited":

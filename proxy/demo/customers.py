@@ -102,8 +102,9 @@ async def enrol(config: Config) -> dict[str, list[str]]:
             now += 35 * 86_400
         await ledger.close()
         now = time.time() - 3 * 86_400
+        nearly_spent = 210_000 * time.gmtime().tm_mday
         await tenants.patch_tenant(
-            session, "contoso", {"limits": {"requests_per_minute": 120, "tokens_per_month": "8M"}}
+            session, "contoso", {"limits": {"requests_per_minute": 120, "tokens_per_month": nearly_spent}}
         )
     finally:
         await store.close()

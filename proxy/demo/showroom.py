@@ -26,7 +26,7 @@ from proxy.directory.credentials import new_key
 from proxy.server.listener import Listener
 from proxy.server.sockets import address_of, bind
 
-BANNER = "Simulated data. No model ran, and no customer here exists."
+BANNER = "Simulated data: no real models or customers."
 _MOST_CONNECTIONS = 64
 _PAUSE_SECONDS = 2.0  # between two live requests, on average
 

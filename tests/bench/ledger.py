@@ -41,7 +41,7 @@ WITH RECURSIVE
     draws(n, u) AS (SELECT n, (n * 2654435761 % 1000003) / 1000003.0 FROM numbers),
     requests(n, t, price) AS (SELECT n, CAST(u * u * u * u * :tenants AS INTEGER), 2 - 2 * n / :all FROM draws)
 INSERT INTO records ({", ".join(RECORD_COLUMNS)})
-SELECT printf('%032x', n), {MONTH_MS} + n * {DAYS * DAY_MS} / :all, 'tenant-' || t, printf('%016x', t),
+SELECT printf('%032x', n), :since + n * {DAYS * DAY_MS} / :all, 'tenant-' || t, printf('%016x', t),
     'model-' || ((t + n % 2) % 5), 'gpu-' || (n / 2 % 2), '/v1/chat/completions', 1, 200, 'completed',
     200 + n % 800, 1 + n % 300, n % 100, 0, 0, 'upstream', 'upstream', 200 + n % 800, 1 + n % 300, NULL,
     0, 0, price * (100000 * (200 + n % 800) - 50000 * (n % 100) + 300000 * (1 + n % 300)), 80, 2500, printf('%012x', t),
@@ -50,12 +50,13 @@ SELECT printf('%032x', n), {MONTH_MS} + n * {DAYS * DAY_MS} / :all, 'tenant-' ||
 FROM requests"""
 
 
-def generate(data_dir: Path, count: int, tenants: int = TENANTS, users: int = USERS) -> None:
+def generate(data_dir: Path, count: int, tenants: int = TENANTS, users: int = USERS, since_ms: int = MONTH_MS) -> None:
     with closing(file.open_for_writing(data_dir)) as db:
         db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -200000")
         for first in range(0, count, ROWS_A_STEP):
             last = min(first + ROWS_A_STEP, count) - 1
-            db.execute(GENERATE, {"first": first, "last": last, "all": count, "tenants": tenants, "users": users})
+            shape = {"all": count, "tenants": tenants, "users": users, "since": since_ms}
+            db.execute(GENERATE, {"first": first, "last": last, **shape})
             upkeep.total(db, ROWS_A_STEP)
         db.execute("PRAGMA journal_mode = WAL")
 

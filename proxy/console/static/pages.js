@@ -31,6 +31,10 @@ for (const row of all("[data-row]")) {
   });
 }
 
+for (const current of all(".top [aria-current], .tabs [aria-current]")) {
+  current.parentElement.scrollLeft = current.offsetLeft + (current.offsetWidth - innerWidth) / 2;
+}
+
 // A chart is one stop for Tab, and the arrow keys move along it.
 for (const group of all("[data-arrows]")) {
   const links = all("a", group);
