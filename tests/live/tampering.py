@@ -139,4 +139,5 @@ def _tampered(answer: Answer, tamper: Tamper) -> bytes:
 
 
 def _key(request: Message) -> str:
-    return json.dumps({key: value for key, value in request.items() if key != "stream_options"}, sort_keys=True)
+    added = ("stream_options", "timings_per_token")  # by the proxy
+    return json.dumps({key: value for key, value in request.items() if key not in added}, sort_keys=True)
