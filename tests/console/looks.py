@@ -1,0 +1,38 @@
+"""What every page must pass, and the steps that many tests take."""
+
+from axe_playwright_python.sync_playwright import Axe
+
+PHONE = {"viewport": {"width": 360, "height": 740}}
+
+_AXE = Axe()
+
+
+def load(page, address):
+    answer = page.goto(f"./{address}")
+    page.wait_for_selector("[aria-busy]", state="detached")
+    return answer.status
+
+
+def serious_violations(page, only=None):
+    options = {"resultTypes": ["violations"]} | ({"runOnly": only} if only else {})
+    found = _AXE.run(page, options=options).response["violations"]
+    serious = (each for each in found if each["impact"] in ("serious", "critical"))
+    return [(page.url, each["id"], each["nodes"][0]["html"]) for each in serious]
+
+
+def is_too_wide(page):
+    return page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+def follow(page, name, exact=True):
+    with page.expect_navigation():
+        page.get_by_role("main").get_by_role("link", name=name, exact=exact).first.click()
+
+
+def press(page, name):
+    with page.expect_navigation():
+        page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def text_of(page, selector="main"):
+    return " ".join(page.locator(selector).first.inner_text().split())
