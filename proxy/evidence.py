@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 
 from msgspec import Struct, field
 
@@ -9,6 +10,7 @@ from msgspec import Struct, field
 SHORTEST_TELLING_PROMPT = 8
 MAX_TOOL_CALLS = 1024  # in one choice; any more are kept as arguments of the last
 _MAX_ID_CHARS = 128
+_SIZE, _CHUNKS, _FINISH = map(attrgetter, ("size", "chunks", "finish"))
 
 
 def read_id(stated: object) -> str:
@@ -160,13 +162,13 @@ class Evidence(Struct):
 
     @property
     def size(self) -> int:
-        return sum(choice.size for choice in self.choices.values())
+        return sum(map(_SIZE, self.choices.values()))
 
     @property
     def went_wrong(self) -> bool:
         """The server said so, by an error or by aborting a choice."""
-        return self.failed or Finish.ABORTED in [choice.finish for choice in self.choices.values()]
+        return self.failed or Finish.ABORTED in map(_FINISH, self.choices.values())
 
     @property
     def chunks(self) -> int:
-        return sum(choice.chunks for choice in self.choices.values())
+        return sum(map(_CHUNKS, self.choices.values()))

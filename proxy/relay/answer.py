@@ -11,10 +11,9 @@ from proxy.config import Config
 from proxy.metrics import Metrics
 from proxy.refusal import Refusal
 from proxy.relay.outlet import Outlet
-from proxy.relay.pump import BrokeOff, Pump
 from proxy.relay.streamed import StreamRelay, break_off
 from proxy.relay.whole import check_size, judged, read_whole, refusal_for
-from proxy.upstreams import Reply
+from proxy.upstreams import Failure, Reply
 from proxy.usage import Outcome
 from proxy.wire.call import LARGE_BODY_BYTES
 from proxy.wire.framing import Framer, framer_for
@@ -52,14 +51,13 @@ class AnswerRelay:
         reply, sniffer, call = self._reply, self._sniffer, self._account.call
         if reply.status >= 300:
             return await self._relay_whole(await read_whole(reply, self._config, self._lease))
-        pump = Pump(reply.response, self._config.timeouts.idle)
         if not call.choices:
             sniffer.rule_out_streams()
         elif sniffer.labelled:
             await self._opened()  # a server sends a stream's headers before it reads the prompt
         try:
-            ended = await self._read_opening(pump)
-        except BrokeOff as error:
+            await self._read_opening()
+        except Failure as error:
             if self._outlet is None:
                 raise refusal_for(error, reply) from None
             stream = call.open_stream(sniffer.labelled, reply.injected, False) if sniffer.labelled else None
@@ -75,21 +73,21 @@ class AnswerRelay:
         if framer := sniffer.framer or sniffer.framer_of_all(opening):
             metrics.streams += 1
             try:
-                return await self._relay_stream(framer, opening, None if ended else pump)
+                return await self._relay_stream(framer, opening)
             finally:
                 metrics.streams -= 1
         reply.release()
         return await self._relay_whole(opening)
 
-    async def _read_opening(self, pump: Pump) -> bool:
-        """Until the answer is known to be a stream, or with True to its end."""
+    async def _read_opening(self) -> None:
+        """Until the answer is known to be a stream, or to its end."""
         sniffer = self._sniffer
         if self._reply.body is not None:
             sniffer.feed(self._reply.body)
-            return True
-        while not await pump.run(self._keep):
+            return
+        while not await self._reply.response.pump(self._keep, self._config.timeouts.idle):
             if sniffer.framer:
-                return False
+                return
             if not sniffer.is_blank:
                 await self._lease.cover(sniffer.size)
                 continue
@@ -98,7 +96,6 @@ class AnswerRelay:
                 outlet = await self._opened()
                 outlet.send(blanks)
                 await outlet.catch_up()
-        return True
 
     def _keep(self, data: bytes) -> bool:
         stop = self._sniffer.feed(data)
@@ -112,13 +109,13 @@ class AnswerRelay:
             await self._outlet.open()
         return self._outlet
 
-    async def _relay_stream(self, framer: Framer, opening: bytes, rest: Pump | None) -> web.StreamResponse:
+    async def _relay_stream(self, framer: Framer, opening: bytes) -> web.StreamResponse:
         reply, outlet = self._reply, await self._opened()
         stream = self._account.call.open_stream(framer, reply.injected, self._config.usage_on_finish_chunk)
         assert stream, "every API that generates has streams"
         self._lease.shrink_to(0)
         read_ahead = self._buffers.lease(self._lease.tenant, Side.STREAM)
-        await StreamRelay(reply, stream, outlet, self._account, rest, read_ahead).run(opening)
+        await StreamRelay(reply, stream, outlet, self._account, self._config.timeouts.idle, read_ahead).run(opening)
         return outlet.response
 
     async def _relay_whole(self, body: bytes) -> web.StreamResponse:

@@ -12,10 +12,9 @@ from proxy.caller import Caller
 from proxy.relay import headers
 from proxy.relay.incoming import read_body
 from proxy.relay.outlet import Outlet
-from proxy.relay.pump import BrokeOff, Pump
 from proxy.relay.whole import read_whole
 from proxy.services import Services
-from proxy.upstreams import Outbound, Reply
+from proxy.upstreams import Failure, Outbound, Reply
 from proxy.wire.dialects import OPENAI
 from proxy.wire.framing import framer_for
 from proxy.wire.jsontext import Piece
@@ -64,11 +63,10 @@ async def forward(
 
 async def _stream(reply: Reply, outlet: Outlet, idle_seconds: float) -> None:
     await outlet.open()
-    pump = Pump(reply.response, idle_seconds)
     try:
-        while not await pump.run(outlet.send):
+        while not await reply.response.pump(outlet.send, idle_seconds):
             await outlet.catch_up()
-    except BrokeOff as error:
+    except Failure as error:
         log.warning("upstream %s %s", reply.upstream.name, error)
         outlet.break_off()
     else:

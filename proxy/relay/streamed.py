@@ -7,8 +7,7 @@ from contextlib import suppress
 from proxy.accounting import Account
 from proxy.buffers import Lease
 from proxy.relay.outlet import Outlet
-from proxy.relay.pump import BrokeOff, Pump
-from proxy.upstreams import Reply
+from proxy.upstreams import Failure, Reply
 from proxy.usage import UNLIMITED, Outcome
 from proxy.wire.framing import Overrun
 from proxy.wire.stream import Stream
@@ -23,15 +22,14 @@ BACKLOG_BYTES = 16 << 20
 
 class StreamRelay:
     def __init__(
-        self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, pump: Pump | None, lease: Lease
+        self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, idle_seconds: float, lease: Lease
     ) -> None:
-        """`pump` has the rest of the answer, after its opening, if there is any."""
         self._reply = reply
         self._stream = stream
         self._outlet = outlet
         self._account = account
         self._guard = account.follow(stream, reply.status)
-        self._pump = pump
+        self._idle_seconds = idle_seconds
         self._lease = lease
         self._input_ended = False
         self._release_at: float | None = None
@@ -40,8 +38,8 @@ class StreamRelay:
         try:
             self._step(opening)
             await self._relay_the_rest()
-        except (BrokeOff, Overrun) as error:
-            message = f"The upstream {error}." if isinstance(error, BrokeOff) else f"Stream ended: {error}."
+        except (Failure, Overrun) as error:
+            message = f"The upstream {error}." if isinstance(error, Failure) else f"Stream ended: {error}."
             await break_off(message, self._reply, self._account, self._outlet, self._stream)
 
     async def _relay_the_rest(self) -> None:
@@ -73,7 +71,7 @@ class StreamRelay:
                 self._send(stream.resume())
             elif self._input_ended:
                 break
-            elif self._pump is None or await self._pump.run(self._step, self._hold_deadline()):
+            elif await self._reply.response.pump(self._step, self._idle_seconds, self._hold_deadline()):
                 self._input_ended = True
                 self._send(stream.end_input())
             elif self._release_at and asyncio.get_running_loop().time() >= self._release_at - 0.002:
@@ -101,10 +99,11 @@ class StreamRelay:
             return stream.ended or unread <= 0
 
         stream.size_allowed = UNLIMITED
-        with suppress(BrokeOff, Overrun):  # what came before it has been counted
+        with suppress(Failure, Overrun):  # what came before it has been counted
             stream.resume()
-            if self._pump and not (stream.ended or self._input_ended):
-                await self._pump.run(count, asyncio.get_running_loop().time() + BACKLOG_SECONDS)
+            if not (stream.ended or self._input_ended):
+                deadline = asyncio.get_running_loop().time() + BACKLOG_SECONDS
+                await self._reply.response.pump(count, self._idle_seconds, deadline)
 
     def _hold_deadline(self) -> float | None:
         if not self._stream.holding:

@@ -6,8 +6,7 @@ from proxy.accounting import Account
 from proxy.buffers import Lease
 from proxy.config import Config
 from proxy.refusal import Refusal
-from proxy.relay.pump import BrokeOff, Pump
-from proxy.upstreams import Reply
+from proxy.upstreams import Failure, Fault, Reply
 from proxy.usage import Outcome
 
 
@@ -32,11 +31,10 @@ async def read_whole(reply: Reply, config: Config, lease: Lease) -> bytes:
         check_size(body.tell(), config)
         return not lease.covers(body.tell())
 
-    pump = Pump(reply.response, config.timeouts.idle)
     try:
-        while not await pump.run(keep):
+        while not await reply.response.pump(keep, config.timeouts.idle):
             await lease.cover(body.tell())
-    except BrokeOff as error:
+    except Failure as error:
         raise refusal_for(error, reply) from None
     reply.release()
     return body.getvalue()
@@ -44,11 +42,12 @@ async def read_whole(reply: Reply, config: Config, lease: Lease) -> bytes:
 
 def check_size(size: int, config: Config) -> None:
     if size > config.max_response_bytes:
-        raise BrokeOff(f"sent an answer larger than the limit of {config.max_response_bytes:,} bytes")
+        raise Failure(Fault.BROKEN, f"sent an answer larger than the limit of {config.max_response_bytes:,} bytes")
 
 
-def refusal_for(error: BrokeOff, reply: Reply) -> Refusal:
+def refusal_for(error: Failure, reply: Reply) -> Refusal:
     """A silent server may still be generating, and would do it all again for a retry."""
     reply.broke()
-    status, code = (504, "upstream_timeout") if error.silent else (502, "upstream_error")
-    return Refusal(status, code, f"The upstream {error}.", final=error.silent)
+    silent = error.fault is Fault.SILENT
+    status, code = (504, "upstream_timeout") if silent else (502, "upstream_error")
+    return Refusal(status, code, f"The upstream {error}.", final=silent)

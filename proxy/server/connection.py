@@ -2,6 +2,7 @@
 
 A connection is *busy* from a request's headers to its response's end, *arriving* while it owes us headers, and
 otherwise idle. Nothing here sets a timer: the listener calls `inspect` on all of them in turn.
+This is the one module that leans on aiohttp below its documented surface.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ import json
 import logging
 import sys
 import termios
-from typing import Any, cast
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, cast
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -22,6 +24,29 @@ log = logging.getLogger(__name__)
 
 LONGEST_HEADER = 32 * 1024  # a gateway's signed token may pass aiohttp's 8 KB
 KEEP_ALIVE_SECONDS = 650  # longer than load balancers keep theirs, so that they close first and nothing races
+
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class Admission(Protocol):
+    """Read afresh for each request."""
+
+    accepting: bool
+    largest_body: int
+
+
+def server_for(handler: Handler, admission: Admission) -> web.Server:
+    loop = asyncio.get_running_loop()
+
+    def begin_request(message: Any, payload: Any, connection: Any, writer: Any, task: Any) -> web.BaseRequest:
+        connection.busy, connection.arriving = True, False
+        if not admission.accepting:
+            connection.last = True
+            message = message._replace(should_close=True)
+        return web.BaseRequest(message, payload, connection, writer, task, loop, client_max_size=admission.largest_body)
+
+    return web.Server(handler, request_factory=begin_request, handler_cancellation=True)
 
 
 class Connection(web.RequestHandler):

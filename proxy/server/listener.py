@@ -9,16 +9,11 @@ import errno
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
 
-from aiohttp import web
-
-from proxy.server.connection import Connection
+from proxy.server.connection import Connection, Handler, server_for
 
 log = logging.getLogger(__name__)
-
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _ACCEPTS_A_TURN = 16  # few enough that workers share a burst
 _PAUSE_SECONDS = 0.1
@@ -37,21 +32,21 @@ class Listener:
         self._socket = listening
         self._most_connections = most_connections
         self._loop = asyncio.get_running_loop()
-        self._server = web.Server(handler, request_factory=self._begin_request, handler_cancellation=True)
+        self._server = server_for(handler, self)
         self._greetings: set[asyncio.Task[None]] = set()
-        self._accepting = False
+        self.accepting = False
         self._next_inspection: asyncio.TimerHandle | None = None
         self._next_warning = 0.0
 
     def start(self) -> None:
         self._socket.setblocking(False)
-        self._accepting = True
+        self.accepting = True
         self._resume()
         self._inspect()
 
     async def wind_down(self) -> None:
         """Refuses new connections and closes idle ones. The others close as their responses end."""
-        if self._accepting:
+        if self.accepting:
             self._accept(self._most_connections)  # closing would reset those that the kernel has already taken
         self._close_socket()
         for connection in self.connections:
@@ -71,15 +66,6 @@ class Listener:
         await self._until(lambda: not self.connections, _GRACE_SECONDS)
         if self._next_inspection:
             self._next_inspection.cancel()
-
-    def _begin_request(self, message: Any, payload: Any, connection: Any, writer: Any, task: Any) -> web.BaseRequest:
-        connection.busy, connection.arriving = True, False
-        if not self._accepting:
-            connection.last = True
-            message = message._replace(should_close=True)
-        return web.BaseRequest(
-            message, payload, connection, writer, task, self._loop, client_max_size=self.largest_body
-        )
 
     def _accept(self, at_most: int = _ACCEPTS_A_TURN) -> None:
         for _ in range(at_most):
@@ -122,7 +108,7 @@ class Listener:
             log.warning("new connections have to wait: %s%s", why, advice)
 
     def _resume(self) -> None:
-        if self._accepting:
+        if self.accepting:
             self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _inspect(self) -> None:
@@ -132,8 +118,8 @@ class Listener:
             connection.inspect(now, self.patience)
 
     def _close_socket(self) -> None:
-        if self._accepting:
-            self._accepting = False
+        if self.accepting:
+            self.accepting = False
             self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
 

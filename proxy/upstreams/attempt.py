@@ -42,7 +42,7 @@ async def attempt(
         if not (level and reply.body and rejects_options(reply.status, reply.body)):
             break
         level = Level(level - 1)
-    if reply.status == 200 and reply.is_stream:
+    if (first or upstream.profile.closes_after_stream) and reply.status == 200 and reply.is_stream:
         if upstream.profile.closes_after_stream:
             response.do_not_reuse()
         if first:

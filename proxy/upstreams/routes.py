@@ -14,6 +14,7 @@ class Routes:
         self._by_name = {upstream.name: upstream for upstream in upstreams}
         self._open = {name: upstream for name, upstream in self._by_name.items() if name not in draining}
         self._index = index
+        self._by_model: dict[str | None, list[Upstream]] = {None: list(self._open.values())}  # of listed names
 
     def candidates(self, model: str | None, pinned: str | None = None, native: str | None = None) -> list[Upstream]:
         """Never empty: raises Refusal instead."""
@@ -21,7 +22,7 @@ class Routes:
             if pinned not in self._by_name:
                 raise Refusal(404, "not_found", f"The upstream that held this, {pinned}, is no longer in service.")
             return [self._by_name[pinned]]
-        servers = list(self._open.values()) if model is None else self._serving(model)
+        servers = self._by_model[model] if model in self._by_model else self._serving(model or "")
         if not servers:
             message = "Every server for this model is being taken out of service. Please try again in 5s."
             raise Refusal(503, "upstream_draining", message, retry_after_ms=DRAINING_RETRY_MS)
@@ -31,7 +32,10 @@ class Routes:
 
     def _serving(self, model: str) -> list[Upstream]:
         if servers := self._index.servers(model):
-            return [self._open[server.name] for server in servers if server.name in self._open]
+            serving = [self._open[server.name] for server in servers if server.name in self._open]
+            if model in self._index:
+                self._by_model[model] = serving
+            return serving
         if not model:
             raise bad_request("Several models are served here, so the request must name one in `model`.", "model")
         raise Refusal(404, "model_not_found", f"The model `{model[:200]}` does not exist.", param="model")

@@ -80,8 +80,11 @@ class EventFramer(Framer):
     def feed(self, data: bytes) -> list[bytes]:
         if CR in data:
             self._uses_cr = True
-        elif not self.buffer and 0 < data.find(b"\n\n") == len(data) - 2 and data[0] not in _FILLER_STARTS:
-            return [data]  # nearly every read is exactly one event
+        elif not self.buffer:  # nearly every read is some whole events
+            *whole, rest = data.split(b"\n\n")
+            events = [event + b"\n\n" for event in whole if event and event[0] not in _FILLER_STARTS]
+            if not rest and len(events) == len(whole):
+                return events
         return self._split(data)
 
     def payload(self, event: bytes) -> bytes | None:

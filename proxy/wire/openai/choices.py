@@ -8,6 +8,7 @@ from proxy.wire.finishes import finish_of
 from proxy.wire.jsontext import as_list, as_object, utf8
 
 _ECHO_ENDING = 32  # bytes
+_BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "refusal", "function_call")
 
 
 def read_output(entry: dict[str, Any]) -> Fragment:
@@ -16,9 +17,11 @@ def read_output(entry: dict[str, Any]) -> Fragment:
         return Fragment(utf8(entry.get("text")))
     content = message.get("content")
     text = utf8(content)
-    if len(message) == 1 and text:
+    if type(content) is list:
+        text = b"".join(utf8(as_object(part).get("text")) for part in content)
+    if not any(map(message.get, _BESIDE_CONTENT)):
         return Fragment(text)
-    text += b"".join(utf8(as_object(part).get("text")) for part in as_list(content)) + utf8(message.get("refusal"))
+    text += utf8(message.get("refusal"))
     calls = [_read_call(as_object(call)) for call in as_list(message.get("tool_calls"))]
     if function := message.get("function_call"):
         calls.append(_read_call({"function": function, "index": 0}))
