@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt ./
 COPY proxy proxy
 RUN python -m venv /opt/tallygate \
-    && /opt/tallygate/bin/pip install --no-cache-dir --constraint constraints.txt '.[postgres]'
+    && /opt/tallygate/bin/pip install --no-cache-dir --constraint constraints.txt '.[postgres,traces]'
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/tallygate --shell /usr/sbin/nologin tallygate \

@@ -1,5 +1,6 @@
 """Wiring, and the order in which the parts start and stop."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from aiohttp import web
@@ -20,6 +21,7 @@ from proxy.metrics import Metrics, State, UpstreamState
 from proxy.parsing import Parsers
 from proxy.services import Services
 from proxy.stored import StoredResponses
+from proxy.traces import tracing_from_environment
 from proxy.upstreams import Pool
 
 
@@ -50,7 +52,7 @@ class App:
         self._console = LazySite("console", self.directory_store, self._services, banner)
         self._api = ManagementApi(self.directory_store, self._services)
         gateway = Gateway(self._books, LazySite("portal", self.directory_store, self._services, banner).handle)
-        self.handle = gateway.handle
+        self.handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]] = gateway.handle
         self.drain = gateway.drain
         self._started = AsyncExitStack()
 
@@ -61,6 +63,13 @@ class App:
         self.limiter.observers.on_spent = self._billing.refused
         self._books.observers.append(lambda settlement: self._billing.billed(settlement.ticket.caller))
 
+        self._tracing = tracing = tracing_from_environment()
+        if tracing:
+            self.handle = tracing.around(gateway.handle, lambda: self.config.passthrough)
+            gateway.on_refusal = tracing.refused
+            self.pool.on_delivery = tracing.delivering
+            self._books.observers.append(tracing.settled)
+
     @property
     def config(self) -> Config:
         return self._services.config
@@ -68,6 +77,8 @@ class App:
     async def start(self) -> None:
         """If a part cannot start, those before it are closed again."""
         async with AsyncExitStack() as started:
+            if self._tracing:
+                started.push_async_callback(self._tracing.close)
             # They close in reverse: settlements need the tokenizers and the pool, then the limiter, then the ledger.
             stores = (self.metrics, self.ledger, self.directory_store, self.limiter, self._services.stored)
             for part in (*stores, self._services.sign_in, self._billing, self.counter, self.pool):

@@ -31,6 +31,7 @@ class Gateway:
         self._services = books.services
         self._open: dict[int, web.BaseRequest] = {}
         self._idle = asyncio.Event()
+        self.on_refusal: Callable[[Refusal, Caller | None], None] | None = None
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._open[id(request)] = request
@@ -110,6 +111,8 @@ class Gateway:
         self, request: web.BaseRequest, refusal: Refusal, caller: Caller | None, dialect: Dialect
     ) -> web.Response:
         services = self._services
+        if self.on_refusal:
+            self.on_refusal(refusal, caller)
         if headers.ID_HEADER not in refusal.headers:  # else its record tells of it
             services.metrics.refused(
                 services.metrics.tenant_label(caller) if caller else OTHER, refusal.code, refusal.limit

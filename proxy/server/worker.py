@@ -26,6 +26,7 @@ _MOST_MODELS_DESCRIBED = 50
 
 class Worker:
     def __init__(self, config: Config, listening: socket.socket, shared_metrics: Path | None = None) -> None:
+        logs.configure(config.log.format, config.log.level)  # making the parts may warn
         try:
             self._app = App(config)
         except _FORESEEN as error:

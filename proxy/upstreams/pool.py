@@ -33,6 +33,7 @@ class Pool:
         self._removed: list[Upstream] = []  # by a reload, while they had open requests
         self._connections = Connections()
         self.slots = Slots()
+        self.on_delivery: Callable[[Outbound, Delivery], None] | None = None  # it may still change the headers
         self._watchers: dict[Upstream, asyncio.Task[None]] = {}
         self._probed: dict[Upstream, asyncio.Event] = {}  # those whose first probe is still out
         self._started = False
@@ -117,7 +118,10 @@ class Pool:
 
     def deliver(self, outbound: Outbound) -> Delivery:
         """For a sender that must know where the request is while it waits, or after it was cancelled."""
-        return Delivery(outbound, self)
+        delivery = Delivery(outbound, self)
+        if self.on_delivery:
+            self.on_delivery(outbound, delivery)
+        return delivery
 
     async def send(self, outbound: Outbound) -> Reply:
         """Returns the first good reply, or else the last error that a server gave. Raises Refusal if none answered."""
