@@ -40,10 +40,7 @@ async def list_statements(session: Session, month: str, query: Paging, ledger: L
     directory = session.directory
 
     def read(snapshot: Snapshot) -> list[Statement]:
-        found = statements.find_month(snapshot, directory, month)
-        stored = snapshot.closed_statements(month)
-        names = next_names(stored if found.closed_ms else statements.tenants_of(snapshot, directory, found), query)
-        return statements.statements(snapshot, directory, found, names, most_digested=0)
+        return statements.page(snapshot, directory, month, lambda names: next_names(names, query))
 
     return page_of(await ledger.report(session.caller.tenant, read), query.limit, lambda each: each.tenant)
 

@@ -93,6 +93,16 @@ def _no_formula(text: str) -> str:
     return f"'{text}" if text.lstrip(' "').startswith(_FORMULA_STARTS) else text
 
 
+def csv_text(cell: str) -> str:
+    """The text that a cell was written from, unless `is_csv_text_in_doubt`."""
+    return ";".join(part[1:] if _no_formula(part[1:]) == part else part for part in cell.split(";"))
+
+
+def is_csv_text_in_doubt(cell: str) -> bool:
+    """A name may hold the very apostrophe or backslash with which another is made safe."""
+    return "\\" in cell or csv_text(cell) != cell
+
+
 def table(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
     rest = iter(rows)
     first = list(islice(rest, _ROWS_THAT_SET_WIDTHS))

@@ -5,7 +5,7 @@ A record is on exactly one: its own month's or, if that was closed when it arriv
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Literal
 
@@ -17,14 +17,14 @@ from proxy.billing.exports import json_of, scaled
 from proxy.billing.lines import Breakdown, Kind, Line, lines_of, tag_group
 from proxy.credit import Balance, balance_at
 from proxy.directory import Directory
-from proxy.directory.entries import StoredGrant
+from proxy.directory.entries import StoredGrant, StoredTenant
 from proxy.ledger import Reader, Selection, Snapshot, TooMuch, Totals
 from proxy.ledger.calendar import local_time
 from proxy.ledger.closings import keep, seal
 from proxy.ledger.digests import Digest
 from proxy.ledger.errors import Incomplete
 from proxy.ledger.months import FIRST_MONTH, Month, is_month, month_at, month_named, shifted
-from proxy.ledger.rows import original_name, original_prices, stored_name
+from proxy.ledger.rows import is_shortened, original_prices, recorded_name
 from proxy.refusal import Refusal, bad_request
 from proxy.usage import UNLIMITED
 
@@ -127,7 +127,23 @@ def tenants_of(snapshot: Snapshot, directory: Directory, month: Month) -> set[st
     """Those with a request in the month or on its statements, or a grant before its end."""
     selections = month.selections()[0], Selection(month.since_ms, month.until_ms)
     using = {tenant for selection in selections for (tenant,) in snapshot.totals(selection, ["tenant"])}
-    return using | {grant.tenant for grant in directory.entries.all(StoredGrant) if grant.created_ms < month.until_ms}
+    granted = {grant.tenant for grant in directory.entries.all(StoredGrant) if grant.created_ms < month.until_ms}
+    if any(map(is_shortened, using)):
+        known = [*(directory.config.tenants or ()), *(each.name for each in directory.entries.all(StoredTenant))]
+        whole = {recorded_name(name): name for name in (*known, *granted)}
+        using = {whole.get(name, name) for name in using}
+    return using | granted
+
+
+def page(
+    snapshot: Snapshot, directory: Directory, name: str, pick: Callable[[Iterable[str]], list[str]]
+) -> list[Statement]:
+    """Of the tenants that `pick` takes from all that have one. Open ones have no digest."""
+    month = find_month(snapshot, directory, name)
+    names = pick(snapshot.closed_statements(name) if month.closed_ms else tenants_of(snapshot, directory, month))
+    # Only a gateway knows such a tenant's whole name, and the ledger cannot be asked by the shortened one.
+    asked = None if any(map(is_shortened, names)) else names
+    return [each for each in statements(snapshot, directory, month, asked, most_digested=0) if each.tenant in names]
 
 
 def statements(
@@ -140,8 +156,6 @@ def statements(
     most_digested: int = UNLIMITED,
 ) -> list[Statement]:
     """Of these tenants, or of all that have one. With more than `most_digested` records, open ones have no digest."""
-    if any(original_name(stored_name(name)) != name for name in tenants or ()):
-        raise TooMuch("This tenant's name is too long for the ledger to keep whole. Print all of the month's instead.")
     found = _stored(snapshot, month.name, tenants)
     if tenants is None:
         names = sorted(found if month.closed_ms else tenants_of(snapshot, directory, month))
@@ -151,7 +165,9 @@ def statements(
         found |= _worked_out(snapshot, directory, month, missing, tenants is None, most_digested)
     if by:
         sums = _sums(snapshot, month, tenants, by)
-        return [msgspec.structs.replace(found[name], by=by, lines=lines_of(sums[name])) for name in names]
+        return [
+            msgspec.structs.replace(found[name], by=by, lines=lines_of(sums[recorded_name(name)])) for name in names
+        ]
     return [found[name] for name in names]
 
 
@@ -228,13 +244,13 @@ def _worked_out(
             currency=config.currency,
             credit=credit.get(name),
             digest=None,
-            **figures(sums[name], config.currency),  # type: ignore[arg-type]
+            **figures(sums[recorded_name(name)], config.currency),  # type: ignore[arg-type]
         )
     if sum(each.requests for each in made.values()) <= most_digested:
         # Late records are few, and found fastest by their own index alone.
         digests = snapshot.digests([month.selections()[0], month.selections(**_only(tenants))[1]])
         for name, statement in made.items():
-            digest = digests.get(name) or Digest()
+            digest = digests.get(recorded_name(name)) or Digest()
             statement.digest = str(digest) if digest.records == statement.requests else None
     return made
 
@@ -265,13 +281,14 @@ def _credit(
     now_ms = int(directory.clock() * 1000)
     for name in names:
         grants = [grant for grant in directory.grants(name) if grant.time_ms < month.until_ms]
-        if not grants and all(span >= month.until_ms for span in spent.get(name, ())):
+        paid = Counter(spent.get(recorded_name(name) if tenants is None else name))
+        if not grants and all(span >= month.until_ms for span in paid):
             continue
-        opening = balance_at(grants, Counter(spent.get(name)) - late_at_start[name], month.since_ms, now_ms)
+        opening = balance_at(grants, paid - late_at_start[recorded_name(name)], month.since_ms, now_ms)
         if name in earlier and (was := earlier[name].credit):
             to_date = was.granted_to_date, was.spent_to_date, was.expired_to_date
             opening = Balance(*(scaled(each, 12) for each in to_date))
-        ending = balance_at(grants, Counter(spent.get(name)) - late_at_end[name], month.until_ms, now_ms)
+        ending = balance_at(grants, paid - late_at_end[recorded_name(name)], month.until_ms, now_ms)
         moved = ending.since(opening)
         summary = CreditSummary(
             opening=amount(opening.left),

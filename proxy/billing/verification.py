@@ -12,6 +12,7 @@ from proxy.billing.statements import Statement, figures
 from proxy.ledger import Totals
 from proxy.ledger.calendar import to_ms
 from proxy.ledger.digests import Digest, line_of
+from proxy.ledger.rows import recorded_name
 from proxy.usage import Record, Source, Usage
 
 _MOST_NAMED = 10  # records, for each kind of fault
@@ -55,7 +56,7 @@ def faults(statements: Sequence[Statement], records: Iterable[Record]) -> list[s
     """Nothing, if these are exactly the statements' records and every figure follows from them."""
     checks: dict[str, list[_Check]] = defaultdict(list)
     for number, statement in enumerate(statements):
-        checks[statement.tenant].append(_Check(number, statement))
+        checks[recorded_name(statement.tenant)].append(_Check(number, statement))
     found: list[str] = []
     counts: Counter[str] = Counter()
 

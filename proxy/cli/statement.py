@@ -100,9 +100,13 @@ def close_month(month: str, path: Path | None, data_dir: Path | None, force: boo
 @click.argument("statement", type=_FILE)
 @click.argument("records", type=_FILE, nargs=-1, required=True)
 def verify(statement: Path, records: Sequence[Path]) -> None:
-    """Check a STATEMENT, or a list of them, against files of RECORDS. All are JSON, and no ledger is read."""
+    """Check a STATEMENT, or a list of them, against files of RECORDS.
+
+    It is JSON, and they are JSON or CSV. No ledger is read.
+    """
     given = saved.statements(statement)
     if faults := verification.faults(given, (record for each in records for record in saved.records(each))):
+        faults += [doubt for each in records for doubt in saved.doubts(each)]
         raise click.ClickException("\n".join(["Verification failed.", *map(printable, faults)]))
     for each in given:
         state = "" if each.closed else " It is still open."

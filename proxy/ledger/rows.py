@@ -29,6 +29,7 @@ _COST_BASE = 10**9
 _ESCAPE = "\ufffd"
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\ufffd]")
 _ESCAPED = re.compile("\ufffd([0-9a-f]{4})")
+_SHORTENED = re.compile("\ufffd~[0-9a-f]{32}$")
 
 
 def stored_name(name: str) -> str:
@@ -45,6 +46,15 @@ def stored_name(name: str) -> str:
 
 def original_name(stored: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), stored) if _ESCAPE in stored else stored
+
+
+def recorded_name(name: str) -> str:
+    """What a name is once it has been stored and read: itself, unless it is overlong."""
+    return name if is_shortened(name) else original_name(stored_name(name))
+
+
+def is_shortened(recorded: str) -> bool:
+    return _ESCAPE in recorded and bool(_SHORTENED.search(recorded))
 
 
 def joined_cost(millions: int, millis: int, picos: int) -> int:

@@ -1,6 +1,7 @@
 """Questions about the ledger as it was at one moment. Each is asked of both halves (see stores.py) and added up."""
 
 import heapq
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -14,7 +15,7 @@ from proxy.ledger import digests, grouping, search, sums
 from proxy.ledger.digests import Digest
 from proxy.ledger.errors import TooMuch
 from proxy.ledger.months import Closing
-from proxy.ledger.rows import Row, joined_cost, original_name, row_record, stored_name
+from proxy.ledger.rows import Row, is_shortened, joined_cost, original_name, recorded_name, row_record, stored_name
 from proxy.ledger.search import Place, RecordPage
 from proxy.ledger.stores import COLUMNS, Loose, Store, Totalled, by_time
 from proxy.ledger.sums import END_OF_TIME_MS, QUARTER_MS, Drift, Selection, Totals, began_in
@@ -121,7 +122,8 @@ class Snapshot:
         """Each tenant's, as it was stored."""
         names, parameters = Selection(only={} if tenants is None else {"tenant": tenants}).names()
         rows = self._shared(f"SELECT tenant, document FROM statements WHERE month = ? AND {names}", month, *parameters)
-        return {original_name(tenant): document for tenant, document in rows}
+        named = ((original_name(tenant), document) for tenant, document in rows)
+        return {json.loads(text)["tenant"] if is_shortened(name) else name: text for name, text in named}
 
     def drift(self, selection: Selection) -> dict[tuple[str, ...], Drift]:
         """The audit's findings for each upstream and model."""
@@ -155,8 +157,9 @@ class Snapshot:
     ) -> dict[str, dict[int, int]]:
         """All that these tenants, or all tenants, have ever paid from credit, by span."""
         spent: dict[str, Counter[int]] = defaultdict(Counter)
+        as_asked = {recorded_name(name): name for name in tenants or ()}
         for tenant, span, _, cost in self._paid_from_credit(tenants, END_OF_TIME_MS):
-            spent[tenant][span] += cost
+            spent[as_asked.get(tenant, tenant)][span] += cost
         paid = [record for record in backlog if record.credit_span and (tenants is None or record.tenant in tenants)]
         for record in self._uncommitted(paid):
             spent[record.tenant][record.credit_span] += record.cost_picos

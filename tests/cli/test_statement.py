@@ -169,8 +169,23 @@ def test_mistakes_are_named(folder, args, status, told):
     assert told in run(folder, *args, status=status).output
 
 
-def test_a_csv_export_is_not_mistaken_for_changed_records(folder, tmp_path):
-    for name, options in {"statement": ["--format", "json"], "records": ["--records", "--format", "csv"]}.items():
-        (tmp_path / name).write_text(run(folder, "2026-03", *options).stdout)
-    told = run(folder, "verify", tmp_path / "statement", tmp_path / "records", status=1).output
-    assert "records:1: is not JSON. Export it with --format json" in told
+def verified_as_csv(folder, tmp_path, edit=str, status=0, encoding="utf-8"):
+    (tmp_path / "statement").write_text(run(folder, "2026-03", "--by", "tag", "--format", "json").stdout)
+    exported = run(folder, "2026-03", "--records", "--format", "csv").stdout
+    (tmp_path / "records").write_text(edit(exported), encoding, newline="\r\n")
+    return run(folder, "verify", tmp_path / "statement", tmp_path / "records", status=status).output
+
+
+def test_records_are_verified_as_csv(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    users = ["", "null", "007", "+4930", 'a;=b, "c"', "CORP\\nancy", "'tis", "zoë"]
+    fill(tmp_path / "data", [priced(user=user, tags=("-x", "y")[: len(user) % 3], key_id="") for user in users])
+
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert "Verified acme 2026-03: 8 records" in verified_as_csv(tmp_path, tmp_path, encoding=encoding)
+    assert "a record was changed" in verified_as_csv(tmp_path, tmp_path, lambda text: text.replace("007", "7"), 1)
+    assert "records:9: is not a record" in verified_as_csv(tmp_path, tmp_path, lambda text: text[:-20], 1)
+
+
+def test_a_name_that_csv_cannot_hold_is_named_as_a_possible_cause(folder, tmp_path):
+    assert "records:3 has a name that CSV may not hold exactly" in verified_as_csv(folder, tmp_path, status=1)

@@ -10,7 +10,7 @@ from proxy.billing import statements, verification
 from proxy.billing.exports import scaled
 from proxy.directory import Directory
 from proxy.directory.entries import Edit, Entries, StoredGrant
-from proxy.ledger import TooMuch, closings
+from proxy.ledger import closings
 from proxy.ledger.sums import DAY_MS
 from proxy.refusal import Refusal
 from proxy.usage import PICOS, Outcome, Source, Tariff, Usage
@@ -197,10 +197,23 @@ def test_a_closing_that_was_cut_short_is_finished_by_the_next(tmp_path, url):
     assert [(each.closed, each.requests, each.late_requests) for each in made] == [(True, 1, 0), (False, 1, 1)]
 
 
-def test_a_tenant_whose_name_the_ledger_shortens_is_billed_and_never_shown_an_empty_statement(tmp_path):
-    books, name = Books(tmp_path), "模" * 200
-    books.add(priced(tenant=name))
-    books.close("2026-03")
-    assert verification.faults(books.of("2026-03", by="user"), read(tmp_path)) == []
-    with pytest.raises(TooMuch, match="too long"):
-        books.of("2026-03", [name])
+def test_a_tenant_whose_name_the_ledger_shortens_has_its_statement_and_its_balance(tmp_path, url):
+    known, of_a_gateway = "模" * 200, "模" * 201
+    grant = StoredGrant(name="cr_1", tenant=known, created_ms=MARCH, picos=str(PICOS))
+    books, paid = Books(tmp_path, url, grants=[grant]), priced(tenant=known, credit_span=MARCH)
+    books.add(paid, priced(tenant=of_a_gateway), priced(tenant=of_a_gateway))
+
+    for _ in ("open", "closed"):
+        own, other = books.of("2026-03", [known, of_a_gateway], by="user")
+        assert (own.tenant, own.requests, other.tenant, other.requests) == (known, 1, of_a_gateway, 2)
+        assert scaled(own.credit.spent, 12) == paid.cost_picos
+        assert verification.faults([own, other], read(tmp_path, url)) == []
+        assert verification.faults(books.of("2026-03"), read(tmp_path, url)) == []
+        with snapshot(tmp_path, url) as now:
+            listed = statements.page(now, books.directory, "2026-03", sorted)
+            assert now.credit_spent([known]) == {known: {MARCH: paid.cost_picos}}
+        assert {(each.tenant == known, each.requests, each.credit == own.credit) for each in listed} == {
+            (True, 1, True),
+            (False, 2, False),
+        }
+        books.close("2026-03")
