@@ -228,7 +228,8 @@ def _within_own(directory: Directory, tenant: str, maker_id: str, terms: KeyTerm
 
 
 def _listed(directory: Directory, tenant: str) -> dict[str, KeyTerms]:
-    if tenant not in directory:
+    # The keys of one that has left the file would work again if it came back, so they can still be seen and revoked.
+    if tenant not in directory and not directory.entries.of_tenant(StoredKey, tenant):
         raise not_found("tenant", tenant)
     listed = (directory.config.tenants or {}).get(tenant)
     return {fingerprint(key.digest): key for key in listed.keys} if listed else {}
@@ -256,7 +257,7 @@ def _terms(directory: Directory, tenant: str, key_id: str) -> KeyTerms:
 
 def _view(directory: Directory, tenant: str, key_id: str, last_use: float | None) -> KeyView:
     terms = _terms(directory, tenant, key_id)
-    stored, revocation = directory.entries.get(StoredKey, key_id), directory.entries.get(Revocation, key_id)
+    stored, revocation = directory.entries.get(StoredKey, key_id), directory.revocation(key_id)
     expires_at = directory.expires_at(terms)
     return KeyView(
         id=key_id,

@@ -45,11 +45,12 @@ async def get_plan(session: Session, name: str) -> PlanView:
 
 async def put_plan(session: Session, name: str, body: Annotated[dict[str, Any], Plan]) -> PlanView:
     """Make a plan or replace it, for all of its tenants at once."""
-    return await _edit(session, name, lambda _: settings_in(body, PlanView), may_create=True)
+    return await _edit(session.editing(name, body), name, lambda _: settings_in(body, PlanView), may_create=True)
 
 
 async def patch_plan(session: Session, name: str, body: Annotated[dict[str, Any], Plan]) -> PlanView:
     """Change a part of a plan, with a JSON merge patch."""
+    session = session.editing(name, body)
     return await _edit(session, name, lambda settings: merged(settings, settings_in(body, PlanView)), may_create=False)
 
 

@@ -1,8 +1,8 @@
 """Who is managing, and what they may do: an owner anything, a reader only look, a tenant only look at itself."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from proxy.caller import Caller
 from proxy.config import Config
@@ -64,6 +64,11 @@ class Session:
             raise forbidden("This key belongs to another tenant.")
         if self.caller.user:
             raise forbidden("A sign-in token shows only its own user's usage.")
+
+    def editing(self, name: str, body: Mapping[str, Any]) -> Self:
+        """An object that was read, changed and sent back holds its ETag, which then stands for If-Match."""
+        is_sent_back = self.if_match is None and body.get("name") == name and isinstance(body.get("etag"), str)
+        return replace(self, if_match=body["etag"]) if is_sent_back else self
 
     def require_match(self, etag: str | None) -> None:
         """`etag` is that of the object as it is under the lock, or None if there is none."""

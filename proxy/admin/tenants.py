@@ -26,8 +26,9 @@ from proxy.config import TenantTerms, as_written
 from proxy.config.values import Flag, Name
 from proxy.directory import Change, Directory
 from proxy.directory.directory import ADMIN
-from proxy.directory.entries import LimitRaise, ServiceAccount, StoredGrant, StoredKey, StoredTenant, Suspension
-from proxy.ledger import Ledger, Selection, Snapshot
+from proxy.directory.entries import Entry, LimitRaise, ServiceAccount, StoredKey, StoredTenant, Suspension
+from proxy.directory.store import USES_KNOWN_SECONDS
+from proxy.ledger import Ledger, Selection
 from proxy.refusal import bad_request
 
 
@@ -66,11 +67,13 @@ async def get_tenant(session: Session, name: str) -> TenantView:
 
 async def put_tenant(session: Session, name: str, body: Annotated[dict[str, Any], TenantTerms]) -> TenantView:
     """Make a tenant, or replace its settings. Its keys and credit stay."""
+    session = session.editing(name, body)
     return await edit_tenant(session, name, lambda _: settings_in(body, TenantView), may_create=True)
 
 
 async def patch_tenant(session: Session, name: str, body: Annotated[dict[str, Any], TenantTerms]) -> TenantView:
     """Change some of a tenant's settings, with a JSON merge patch."""
+    session = session.editing(name, body)
     return await edit_tenant(session, name, lambda settings: merged(settings, settings_in(body, TenantView)))
 
 
@@ -113,20 +116,18 @@ async def edit_tenant(
 async def delete_tenant(session: Session, name: str, ledger: Ledger) -> TenantDeleted:
     """Close a tenant. One that has records or credit is archived, and its name cannot be used again."""
     session.require_owner()
-    return await close_tenant(session, name, await ledger.report(ADMIN, lambda snapshot: has_records(snapshot, name)))
-
-
-async def close_tenant(session: Session, name: str, is_in_ledger: bool) -> TenantDeleted:
     await session.store.refresh()
-    keys = [key.name for key in session.directory.entries.of_tenant(StoredKey, name)]
-    # A key's use tells of requests that are still open, or whose records another replica has yet to ship.
-    keep = is_in_ledger or bool(await session.store.last_uses(keys))
-    await session.commit(lambda directory: _closing(session, directory, name, keep=keep))
+    was_archived = session.directory.is_archived(name)
+    is_in_ledger = await ledger.report(ADMIN, lambda snapshot: snapshot.totals(Selection(only={"tenant": [name]})))
+    # First, so that nothing more is admitted while its use is looked for. If this is cut short, it stays archived.
+    await archive_tenant(session, name)
+    if not (was_archived or is_in_ledger or session.directory.grants(name) or await _was_used(session, name)):
+        await session.commit(lambda directory: _removal(directory, name))
     return TenantDeleted(id=name, archived=session.directory.is_archived(name))
 
 
 async def archive_tenant(session: Session, name: str) -> TenantView:
-    await session.commit(lambda directory: _closing(session, directory, name, keep=True))
+    await session.commit(lambda directory: _archiving(session, directory, name))
     return view_of(session.directory, name)
 
 
@@ -148,10 +149,6 @@ def view_of(directory: Directory, name: str) -> TenantView:
         archived_at=stored.archived_ms // 1000 if stored and stored.archived_ms else None,
         etag=etag_of(settings),
     )
-
-
-def has_records(snapshot: Snapshot, name: str) -> bool:
-    return any(totals.requests for totals in snapshot.totals(Selection(only={"tenant": [name]})).values())
 
 
 def require_open(directory: Directory, name: str) -> None:
@@ -198,18 +195,31 @@ def _action(old: TenantView | None, settings: dict[str, Any]) -> str:
     return "tenant.resumed" if old.suspended else "tenant.suspended"
 
 
-def _closing(session: Session, directory: Directory, name: str, *, keep: bool) -> Change:
+async def _was_used(session: Session, name: str) -> bool:
+    """It tells of requests that are still open, or whose records another replica has yet to ship."""
+    config, store = session.config, session.store
+    may_have_called = session.directory.entries.of_tenant(StoredKey, name) or config.tenant_header or config.oidc
+    if may_have_called and not await store.was_used(name):
+        await asyncio.sleep(USES_KNOWN_SECONDS)
+    return await store.was_used(name)
+
+
+def _archiving(session: Session, directory: Directory, name: str) -> Change:
     session.require_match(view_of(directory, name).etag)
     if (stored := directory.stored_tenant(name)) is None:
         raise in_the_file(f"The tenant {name!r}")
-    if stored.archived_ms is not None:
-        return Change("tenant.archived", name, name)
-    entries = directory.entries
-    if keep or entries.of_tenant(StoredGrant, name):
-        return Change("tenant.archived", name, name, put=[replace(stored, archived_ms=now_ms(directory))])
-    keys = entries.of_tenant(StoredKey, name)
-    rest = [*entries.of_tenant(LimitRaise, name), *entries.of_tenant(ServiceAccount, name)]
-    return Change("tenant.deleted", name, name, remove=[stored, *keys, *rest])
+    # After its last key, whichever replica's clock stamped that.
+    time_ms = max([now_ms(directory), *(key.created_ms for key in directory.entries.of_tenant(StoredKey, name))])
+    archived = [] if stored.archived_ms else [replace(stored, archived_ms=time_ms)]
+    return Change("tenant.archived", name, name, put=archived)
+
+
+def _removal(directory: Directory, name: str) -> Change:
+    """Nothing, if it has had credit, or someone else has removed it meanwhile."""
+    may_go = directory.is_archived(name) and not directory.grants(name)
+    kinds = (StoredTenant, StoredKey, LimitRaise, ServiceAccount) if may_go else ()
+    entries: list[Entry] = [entry for kind in kinds for entry in directory.entries.of_tenant(kind, name)]
+    return Change("tenant.deleted", name, name, remove=entries)
 
 
 def _matching(directory: Directory, query: TenantQuery) -> Iterator[str]:
@@ -219,7 +229,7 @@ def _matching(directory: Directory, query: TenantQuery) -> Iterator[str]:
         return
     stored = (
         (each.name, each.settings.get("display_name"))
-        for each in directory.entries.in_order(StoredTenant, after)
+        for each in directory.entries.tenants_after(after)
         if each.name not in listed and (query.include_archived or each.archived_ms is None)
     )
     from_file = sorted((name, each.display_name) for name, each in listed.items() if name > after)

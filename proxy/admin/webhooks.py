@@ -11,6 +11,7 @@ from proxy.billing.webhooks import outbox
 from proxy.billing.webhooks.outbox import Delivery, Status
 from proxy.config import Webhook
 from proxy.config.values import AS_LIST
+from proxy.directory import Change
 from proxy.directory.database import Database
 from proxy.refusal import bad_request
 
@@ -73,8 +74,9 @@ async def resend(session: Session, name: str, id: str) -> DeliveryView:
     if (delivery := await _find(session, name, id)) is None:
         raise not_found("event", id)
     anew = delivery._replace(status="pending", attempts=0, due_ms=now_ms(session.directory))
-    await session.store.run(lambda db: outbox.save(db, [anew]))
-    return _delivery_view(anew)
+    change = Change("webhook.resent", delivery.tenant, id, write_rows=lambda db: outbox.save(db, [anew]))
+    committed = await session.commit(lambda _: change)
+    return _delivery_view(delivery if committed.repeated else anew)
 
 
 def _require_webhook(session: Session, name: str) -> None:

@@ -34,7 +34,7 @@ class BalanceView(Struct, kw_only=True):
 
 
 def balance_view(directory: Directory, tenant: str, spent_by_span: Mapping[int, int]) -> BalanceView:
-    terms, grants = _terms(directory, tenant), directory.grants(tenant)
+    terms, grants = terms_of(directory, tenant), directory.grants(tenant)
     allocation = allocate(grants, spent_by_span, int(directory.clock() * 1000))
     balance, expiries = allocation.balance, {grant.id: grant.expires_ms for grant in grants}
     return BalanceView(
@@ -55,7 +55,7 @@ def balance_view(directory: Directory, tenant: str, spent_by_span: Mapping[int, 
     )
 
 
-def _terms(directory: Directory, tenant: str) -> Caller:
+def terms_of(directory: Directory, tenant: str) -> Caller:
     try:
         return directory.terms(tenant)
     except Refusal:  # its plan has gone from the config file, so it spends nothing; but its credit is still there

@@ -1,6 +1,6 @@
 """`tallygate credit`"""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,14 +11,12 @@ from proxy.admin import credit
 from proxy.admin.credit import GrantView, NewGrant
 from proxy.admin.session import Session
 from proxy.admin.views import Paging, checked
-from proxy.billing.balances import BalanceView
+from proxy.billing.balances import BalanceView, terms_of
 from proxy.billing.formats import Row, printable
-from proxy.cli.management import common_options, every, local_time, run, settings_at, show, show_json
+from proxy.cli.management import common_options, every, local_time, run_with_ledger, settings_at, show, show_json
 from proxy.cli.tenants import tenant_name
-from proxy.config import Config
 from proxy.ledger import Ledger
 
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 
 _BALANCE_COLUMNS = ("tenant", "balance", "granted", "spent", "expired", "status")
@@ -64,7 +62,7 @@ def balance(name: str | None, path: Path | None, data_dir: Path | None, in_json:
             return [await credit.get_balance(session, name.strip(), ledger)]
         return await every(lambda after: credit.list_balances(session, _paging(after), ledger))
 
-    views = _run(settings_at(path, data_dir), work)
+    views = run_with_ledger(settings_at(path, data_dir), work)
     if name is not None and in_json:
         show_json(views[0])
     else:
@@ -85,7 +83,7 @@ def history(name: str, path: Path | None, data_dir: Path | None, in_json: bool) 
         created, expires = local_time(view.created_at, config), local_time(view.expires_at, config)
         return view.id, created, view.amount, view.unspent, view.expired, expires, view.note
 
-    show(_run(config, work), _GRANT_COLUMNS, row, in_json)
+    show(run_with_ledger(config, work), _GRANT_COLUMNS, row, in_json)
 
 
 def _unsigned(amount: str, advice: str) -> str:
@@ -111,26 +109,15 @@ def _grant(
         grant = grant.model_copy(update={"amount": sign * grant.amount})
         if once:
             session = replace(session, author=session.author.repeatable(once, name, grant.model_dump()))
-        return await credit.add_credit(session, name, grant, ledger), session.directory.terms(name).prepaid
+        return await credit.add_credit(session, name, grant, ledger), terms_of(session.directory, name).prepaid
 
-    granted, prepaid = _run(config, work)
+    granted, prepaid = run_with_ledger(config, work)
     if in_json:
         show_json(granted)
     else:
         click.echo(f"{granted.id}: {printable(name)} has a balance of {granted.balance} {config.currency}.")
     if not prepaid:
         click.echo(f"{printable(name)} is not prepaid, so it spends none of this until you set `prepaid`.", err=True)
-
-
-def _run(config: Config, work: Callable[[Session, Ledger], Awaitable[T]]) -> T:
-    async def with_ledger(session: Session) -> T:
-        ledger = Ledger(config)  # not started, so it only reads
-        try:
-            return await work(session, ledger)
-        finally:
-            await ledger.close()
-
-    return run(config, with_ledger)
 
 
 def _paging(after: str | None) -> Paging:

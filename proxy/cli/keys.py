@@ -158,7 +158,7 @@ def revoke(key_id: str, path: Path | None, data_dir: Path | None, in_json: bool)
         config = settings_at(path, data_dir)
     except click.ClickException as error:
         config = settings_at(path, data_dir, load_for_reports)
-        click.echo(f"{error.message}\nSo the key was not looked up, but whichever has this id is revoked.", err=True)
+        click.echo(f"{error.message}\nSo the key was not looked up. If it is a tenant's, it is revoked.", err=True)
         run(config, lambda session: keys.revoke_unseen(session, key_id))
         click.echo(json.dumps({"id": key_id, "status": "revoked"}) if in_json else f"{key_id} is revoked.")
     else:

@@ -19,7 +19,7 @@ from proxy.cli.options import config_option, data_dir_option
 from proxy.config import Config, ConfigError, load
 from proxy.config.crosschecks import UNSHARED_DIRECTORY
 from proxy.directory import DirectoryStore
-from proxy.ledger import LedgerError
+from proxy.ledger import Ledger, LedgerError
 from proxy.refusal import Refusal
 
 T = TypeVar("T")
@@ -68,6 +68,17 @@ def run(config: Config, work: Callable[[Session], Awaitable[T]]) -> T:
     except (Refusal, LedgerError) as error:
         cause = error.__cause__ if isinstance(error.__cause__, LedgerError) else error
         raise click.ClickException("\n".join(map(printable, str(cause).splitlines()))) from None
+
+
+def run_with_ledger(config: Config, work: Callable[[Session, Ledger], Awaitable[T]]) -> T:
+    async def with_ledger(session: Session) -> T:
+        ledger = Ledger(config)  # not started, so it only reads
+        try:
+            return await work(session, ledger)
+        finally:
+            await ledger.close()
+
+    return run(config, with_ledger)
 
 
 async def every(page_after: Callable[[str | None], Awaitable[Page[T]]]) -> list[T]:

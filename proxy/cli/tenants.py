@@ -1,8 +1,6 @@
 """`tallygate tenants`"""
 
-import asyncio
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +17,7 @@ from proxy.cli.management import (
     every,
     patch_of,
     run,
+    run_with_ledger,
     set_option,
     settings_at,
     show,
@@ -26,7 +25,6 @@ from proxy.cli.management import (
     unset_option,
 )
 from proxy.config import LONGEST_NAME, is_name
-from proxy.ledger import Reader
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -128,15 +126,7 @@ def resume(name: str, path: Path | None, data_dir: Path | None, in_json: bool) -
 def remove(name: str, path: Path | None, data_dir: Path | None, in_json: bool) -> None:
     """Close a tenant. One that has records or credit is archived, and its name cannot be used again."""
     config = settings_at(path, data_dir)
-
-    def has_records() -> bool:
-        with closing(Reader(config.data_dir, config.ledger.postgres)) as reader, reader.snapshot() as snapshot:
-            return tenants.has_records(snapshot, name)
-
-    async def work(session: Session) -> tenants.TenantDeleted:
-        return await tenants.close_tenant(session, name, await asyncio.to_thread(has_records))
-
-    result = run(config, work)
+    result = run_with_ledger(config, lambda session, ledger: tenants.delete_tenant(session, name, ledger))
     if in_json:
         show_json(result)
     else:

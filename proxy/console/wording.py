@@ -114,4 +114,5 @@ ACTIONS = {
     "upstream.drained": "Drained a server",
     "upstream.resumed": "Resumed a server",
     "month.closed": "Closed a month",
+    "webhook.resent": "Sent an event again",
 }

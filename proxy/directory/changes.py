@@ -5,7 +5,7 @@ A writer holds the one row of `directory_state` until it commits, so revisions c
 
 import hashlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ _UPSERT = """INSERT INTO directory_entries (kind, name, revision, body) VALUES (
 
 @dataclass(frozen=True)
 class Change:
-    """What an operation decided. With no entries to put or remove, only an Idempotency-Key is written."""
+    """What an operation decided. If it changes nothing, only an Idempotency-Key is written."""
 
     action: str  # such as key.revoked
     tenant: str  # "" if it concerns none
@@ -31,6 +31,7 @@ class Change:
     put: Sequence[Entry] = ()
     remove: Sequence[Entry] = ()
     also: Sequence["Change"] = ()  # of other entries, in the same transaction, each with an audit entry of its own
+    write_rows: Callable[[Database], None] | None = None  # to tables other than the entries', in the same transaction
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ def write(db: Database, change: Change, author: Author, entries: Entries, time_m
     ]
     who, what = (author.id, author.name), (change.action, change.tenant, change.subject, _json(told))
     _insert(db, "directory_audit", (*position, time_ms, *who, *what, author.idempotency_key, author.request))
+    if change.write_rows:
+        change.write_rows(db)
     for each in change.also:
         write(db, each, Author(*who), entries, time_ms)
 

@@ -109,6 +109,8 @@ class Directory:
         if known and now < known[1]:
             return known[0]
         caller, until = self._admitted(name, now)
+        if self.stored_tenant(name):
+            self._on_key_use(keyless_use_id(name), now)
         caller = replace(caller, key_id=key_id, invented=invented)
         if len(self._named) >= _REMEMBERED:
             del self._named[next(iter(self._named))]
@@ -174,8 +176,18 @@ class Directory:
             self._grants[name] = tuple(each.grant for each in stored)
         return self._grants.get(name, ())
 
+    def revocation(self, key_id: str) -> Revocation | None:
+        """Archiving a tenant ends its keys, even if the file later gives its name to another."""
+        own, key = self.entries.get(Revocation, key_id), self.entries.get(StoredKey, key_id)
+        tenant = self.entries.get(StoredTenant, key.tenant) if key else None
+        if not (key and tenant and tenant.archived_ms and key.created_ms <= tenant.archived_ms):
+            return own
+        if own and own.from_ms <= tenant.archived_ms:
+            return own
+        return Revocation(name=key_id, tenant=key.tenant, created_ms=tenant.archived_ms)
+
     def revoked_at(self, key_id: str) -> float:
-        revocation = self.entries.get(Revocation, key_id)
+        revocation = self.revocation(key_id)
         return revocation.from_ms / 1000 if revocation else math.inf
 
     def expires_at(self, key: KeyTerms) -> float:
@@ -236,6 +248,11 @@ class Directory:
         if digest and (self._key(digest) or self._passed_tokens.is_a_key(name, fingerprint(digest))):
             return self.caller(name, fingerprint(digest))
         return self.caller(name)
+
+
+def keyless_use_id(tenant: str) -> str:
+    """What stands for a key's id among the last uses, when a gateway or a sign-in token names the tenant."""
+    return f"tenant:{tenant}"
 
 
 @lru_cache(_REMEMBERED)

@@ -6,11 +6,10 @@ An entry is kept as JSON under its `kind`, so released kinds and fields keep the
 
 from __future__ import annotations  # HashTrieMap is generic only to a type checker
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, cast
 
 from msgspec import Struct
@@ -125,7 +124,6 @@ class Edit(Struct, frozen=True, gc=False):
 
 
 _NONE: HashTrieMap[str, Any] = HashTrieMap()
-_NAME = attrgetter("name")
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ class Entries:
     revision: int = 0
     _by_kind: dict[str, HashTrieMap[str, Entry]] = field(default_factory=dict)
     _by_tenant: HashTrieMap[tuple[str, str], HashTrieMap[str, Entry]] = field(default_factory=HashTrieMap)
-    _sorted: dict[str, list[Entry]] = field(default_factory=dict, compare=False)  # by kind, once it is asked for
+    _tenant_names: list[str] = field(default_factory=list)  # sorted
 
     def get(self, kind: type[E], name: str) -> E | None:
         return cast(E | None, self._by_kind.get(kind.kind, _NONE).get(name))
@@ -143,11 +141,10 @@ class Entries:
     def all(self, kind: type[E]) -> Iterator[E]:
         return cast(Iterator[E], iter(self._by_kind.get(kind.kind, _NONE).values()))
 
-    def in_order(self, kind: type[E], after: str = "") -> Iterator[E]:
-        """By name. The first call after an edit of this kind sorts them all, so it belongs in a thread."""
-        if (found := self._sorted.get(kind.kind)) is None:
-            found = self._sorted[kind.kind] = sorted(self.all(kind), key=_NAME)
-        return cast(Iterator[E], islice(found, bisect_right(found, after, key=_NAME), None))
+    def tenants_after(self, name: str) -> Iterator[StoredTenant]:
+        """By name."""
+        names, named = self._tenant_names, self._by_kind.get(StoredTenant.kind, _NONE)
+        return (cast(StoredTenant, named[each]) for each in islice(names, bisect_right(names, name), None))
 
     def count(self, kind: type[Entry]) -> int:
         return len(self._by_kind.get(kind.kind, _NONE))
@@ -166,9 +163,9 @@ class Entries:
         return self._by_kind.get(edit.kind, _NONE).get(edit.name)
 
     def edited(self, edits: Iterable[Edit], revision: int) -> Entries:
-        by_kind, by_tenant, still_sorted = dict(self._by_kind), self._by_tenant, dict(self._sorted)
+        by_kind, by_tenant = dict(self._by_kind), self._by_tenant
+        come_or_gone: set[str] = set()
         for edit in edits:
-            still_sorted.pop(edit.kind, None)
             named = by_kind.get(edit.kind, _NONE)
             if (old := named.get(edit.name)) and old.tenant:
                 place = edit.kind, old.tenant
@@ -177,5 +174,19 @@ class Entries:
             if (new := edit.entry) and new.tenant:
                 place = edit.kind, new.tenant
                 by_tenant = by_tenant.insert(place, by_tenant.get(place, _NONE).insert(edit.name, new))
+            if edit.kind == StoredTenant.kind and (old is None) != (new is None):
+                come_or_gone ^= {edit.name}
             by_kind[edit.kind] = named.insert(edit.name, new) if new else named.discard(edit.name)
-        return Entries(revision, by_kind, by_tenant, still_sorted)
+        return Entries(revision, by_kind, by_tenant, _toggled(self._tenant_names, come_or_gone))
+
+
+def _toggled(names: list[str], changed: set[str]) -> list[str]:
+    """Without those of `changed` that it has, and with the others. Copying 50,000 takes a fraction of a millisecond."""
+    names = names.copy() if changed else names
+    for name in sorted(changed):
+        place = bisect_left(names, name)
+        if names[place : place + 1] == [name]:
+            del names[place]
+        else:
+            names.insert(place, name)
+    return names

@@ -64,7 +64,7 @@ class Follower:
             if (subject := changes.earlier_subject(db, author)) is not None:
                 return subject, True
             change = decide(self._entries)
-            if change.put or change.remove or author.idempotency_key:
+            if change.put or change.remove or change.write_rows or author.idempotency_key:
                 changes.write(db, change, author, self._entries, time_ms)
             batch = changes.newer_than(db, self._position)
         if batch:

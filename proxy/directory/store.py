@@ -15,8 +15,8 @@ from typing import NamedTuple, TypeVar
 from proxy.config import Config, ConfigError
 from proxy.directory.changes import Author, Change
 from proxy.directory.database import COPY_NAME, SECONDS, Database, database_of
-from proxy.directory.directory import Directory
-from proxy.directory.entries import Edit, Entries
+from proxy.directory.directory import Directory, keyless_use_id
+from proxy.directory.entries import Edit, Entries, StoredKey
 from proxy.directory.follower import Follower
 from proxy.ledger import LedgerError
 from proxy.refusal import Refusal
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 _FIRST_READ_SECONDS = 5.0  # that start-up waits for PostgreSQL
-_USES_SAVED_EVERY_SECONDS = 2.0
+_USES_SAVED_EVERY_SECONDS = 0.5
+USES_KNOWN_SECONDS = 1.0 + _USES_SAVED_EVERY_SECONDS  # after a change, of all that were admitted without it
 _MOST_USES_SAVED = 2000  # at a time
 _MOST_WAITING = 256  # changes and queries
 _MOST_EDITS_TRACED = 100  # beyond these, forgetting every caller is cheaper than finding those that changed
@@ -47,7 +48,7 @@ class DirectoryStore:
         on_change: Callable[[Directory], None] = lambda directory: None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._uses: dict[str, float] = {}  # not yet saved; at most one for each key
+        self._uses: dict[str, float] = {}  # not yet saved; at most one for each key and stored tenant
         self.directory = Directory(config, clock, on_key_use=self._uses.__setitem__)
         self._is_read = False  # from the database, or from its copy
         self.is_away = False
@@ -122,13 +123,15 @@ class DirectoryStore:
 
     async def last_uses(self, key_ids: Collection[str]) -> dict[str, float]:
         """When keys were last used, to within a minute. While the database is away, only this process's news."""
-        saved = []
-        if key_ids:
-            sql = f"SELECT key_id, time_ms FROM directory_key_uses WHERE key_id IN ({', '.join('?' * len(key_ids))})"
-            with suppress(Refusal):
-                saved = await self.run(lambda db: db.rows(sql, list(key_ids)), read_only=True)
         unsaved = {key_id: self._uses[key_id] for key_id in key_ids if key_id in self._uses}
-        return {key_id: time_ms / 1000 for key_id, time_ms in saved} | unsaved
+        with suppress(Refusal):
+            return await self._saved_uses(key_ids) | unsaved
+        return unsaved
+
+    async def was_used(self, tenant: str) -> bool:
+        """Whether a stored tenant has been admitted, here or by a process that has said so since."""
+        ids = [keyless_use_id(tenant), *(key.name for key in self.directory.entries.of_tenant(StoredKey, tenant))]
+        return any(each in self._uses for each in ids) or bool(await self._saved_uses(ids))
 
     async def prepare(self, config: Config) -> None:
         """Begins to follow the database if this config has a use for it. It comes before `reconfigure`."""
@@ -172,6 +175,11 @@ class DirectoryStore:
         while True:
             await asyncio.sleep(_USES_SAVED_EVERY_SECONDS)
             await self._save_uses()
+
+    async def _saved_uses(self, key_ids: Collection[str]) -> dict[str, float]:
+        sql = f"SELECT key_id, time_ms FROM directory_key_uses WHERE key_id IN ({', '.join('?' * len(key_ids))})"
+        rows = await self.run(lambda db: db.rows(sql, list(key_ids)), read_only=True) if key_ids else []
+        return {key_id: time_ms / 1000 for key_id, time_ms in rows}
 
     async def _save_uses(self) -> None:
         if not self._uses or not (self.directory.config.has_owner or self.directory.entries.revision):

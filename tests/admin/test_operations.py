@@ -104,6 +104,16 @@ def test_of_two_editors_with_one_etag_only_the_first_succeeds(manage, name, kind
     assert manage.send("DELETE", path, None, {"If-Match": etag}).status == 412
 
 
+@pytest.mark.parametrize("kind", ["tenants", "plans"])
+def test_what_was_read_before_another_change_is_not_written_over_it(manage, name, kind):
+    path = f"{kind}/{name}"
+    read = manage("PUT", path, {})
+    manage("PATCH", path, {"prepaid": True})
+
+    assert [manage.send(method, path, read).status for method in ("PUT", "PATCH")] == [412, 412]
+    assert manage("PUT", f"{path}-copy", read)["name"] == f"{name}-copy"
+
+
 def test_patches_at_the_same_time_all_count(manage, name):
     manage("PUT", f"tenants/{name}", {})
     with ThreadPoolExecutor(8) as editors:

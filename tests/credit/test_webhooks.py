@@ -117,7 +117,10 @@ def test_a_receiver_that_was_down_gets_every_event_once_from_two_replicas(
 
     first, *_ = api("GET", "webhooks/billing/events?limit=3")["data"]
     assert len(api("GET", f"webhooks/billing/events?after={first['id']}&status=delivered")["data"]) == 3
-    api("POST", f"webhooks/billing/events/{first['id']}/resend")
+    for _ in range(2):
+        api("POST", f"webhooks/billing/events/{first['id']}/resend", None, {"Idempotency-Key": "once"})
+    [told] = api("GET", "audit?action=webhook.resent")["data"]
+    assert (told["actor_name"], told["tenant"], told["subject"]) == ("olga", first["tenant"], first["id"])
     api("POST", "tenants/acme/credits", {"amount": "0.01"})  # which leaves it low
     eventually(lambda: len(receiver.requests) == 6)
     assert Counter(event["id"] for event in receiver.events())[first["id"]] == 2

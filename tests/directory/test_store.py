@@ -1,5 +1,6 @@
 """The store in this process, on both databases, and what a tenant's own key may do through the operations."""
 
+import random
 from contextlib import AsyncExitStack
 
 import pytest
@@ -9,8 +10,8 @@ from proxy.admin import audit, keys, tenants
 from proxy.admin.keys import KeyQuery, NewKey, Rotation
 from proxy.admin.session import Session
 from proxy.directory import Change, DirectoryStore, changes
-from proxy.directory.entries import Drain
-from proxy.ledger import LedgerError
+from proxy.directory.entries import Drain, Edit, Entries, StoredTenant
+from proxy.ledger import Ledger, LedgerError
 from proxy.refusal import Refusal
 from tests.support import eventually_async
 
@@ -173,6 +174,61 @@ async def test_a_key_that_manages_keys_gives_no_more_than_it_has(start):
     await keys.revoke_key(owner, "acme", maker.id)
     assert await status_of(keys.create_key(manager, "acme", NewKey())) == 403
     assert await status_of(keys.revoke_key(manager, "acme", heir.id)) == 403
+
+
+@pytest.mark.parametrize("named_by", ["key", "gateway"])
+async def test_a_tenant_first_used_elsewhere_as_it_is_deleted_is_archived(start, named_by):
+    gateway = {"tenant_header": {"name": "x-tenant", "trusted": ["127.0.0.1"]}}
+    owner, other = await start(**gateway), await start(**gateway)
+    await tenants.put_tenant(owner, "acme", {})
+    headers = {"x-tenant": "acme"}
+    if named_by == "key":
+        headers = {"authorization": (await keys.create_key(owner, "acme", NewKey())).key}
+    await other.store.refresh()
+    other.directory.identify(headers, "127.0.0.1")
+
+    ledger = Ledger(owner.config)
+    deleted = await tenants.delete_tenant(owner, "acme", ledger)
+    await ledger.close()
+
+    assert deleted.archived
+
+
+async def test_an_archived_tenants_keys_stay_dead_when_the_file_takes_its_name(start):
+    owner = await start()
+    await tenants.put_tenant(owner, "acme", {})
+    old = await keys.create_key(owner, "acme", NewKey())
+    await tenants.archive_tenant(owner, "acme")
+
+    later = await start(tenants={"acme": {"keys": ["sk-new"]}})
+
+    assert caller_of(later, "sk-new").tenant == "acme"
+    assert (await keys.get_key(later, "acme", old.id)).status == "revoked"
+    with pytest.raises(Refusal, match="revoked"):
+        caller_of(later, old.key)
+
+
+async def test_a_key_can_be_revoked_while_its_tenant_is_out_of_the_file(start):
+    listed = {"acme": {"keys": ["sk-a"]}}
+    made = await keys.create_key(await start(tenants=listed), "acme", NewKey())
+
+    await keys.revoke_key(await start(), "acme", made.id)
+
+    with pytest.raises(Refusal, match="revoked"):
+        caller_of(await start(tenants=listed), made.key)
+
+
+def test_tenants_stay_in_order_through_any_edits_and_earlier_states_stand_still():
+    rng, entries, states = random.Random(1), Entries(), []
+    for revision in range(200):
+        names = rng.choices("abcdefgh", k=rng.randrange(5))
+        made = (StoredTenant(name=name, tenant=name, created_ms=revision, settings={}) for name in names)
+        entries = entries.edited([Edit(each.kind, each.name, rng.choice([each, None])) for each in made], revision)
+        states.append(entries)
+
+    for state in states:
+        expected = sorted((each for each in state.all(StoredTenant) if each.name > "b"), key=lambda each: each.name)
+        assert list(state.tenants_after("b")) == expected
 
 
 def test_several_replicas_without_postgres_are_warned_of(tmp_path):
