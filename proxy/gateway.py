@@ -88,10 +88,12 @@ class Gateway:
                 return await meter(request, route, ticket, self._books)
             return await self._free(request, route, caller, dialect)
         except Refusal as refusal:
+            refusal.__traceback__ = None  # its frames may refer back to it, and would keep the request's body alive
             return await self._refuse(request, refusal, caller, dialect)
-        except ConnectionError:
+        except ConnectionError as error:
             if request.transport and not request.transport.is_closing():
                 raise
+            error.__traceback__ = None
             log.debug("a client left while its answer was being written")
             return web.Response(status=499)  # never sent
 

@@ -155,6 +155,7 @@ class Response:
                 self._wake(True)
         except Exception as error:  # noqa: BLE001 - raised in the task
             waiter.set_exception(error)
+            del waiter  # or the error's traceback would refer back to it
 
     def on_end(self, failure: Failure | None) -> None:
         self._carrier, self._failure = None, failure
