@@ -25,6 +25,7 @@ from proxy.upstreams import Delivery, Outbound, Reply, Upstream
 from proxy.usage import UNLIMITED, Counts, Outcome, Record, Source
 from proxy.wire.call import Call
 from proxy.wire.counts import fill_from_headers
+from proxy.wire.jsontext import last_members
 from proxy.wire.stream import Stream
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ class Account:
         self._counting_prompt = False
         self._hides_output = False
         self._abandoned = False  # the client has left, and the answer is being let finish
+        self._dropped = False  # the answer came, and the tenant had no room for it
+        self._written_at: float | None = None
         self._unseen_tokens = 0
 
     @property
@@ -122,14 +125,14 @@ class Account:
     def outlives_client(self) -> bool:
         """The client of a whole answer has left. Whether the server is let finish, so that its own count is billed.
 
-        An estimate needs the server's pace. Where that is not known, this answer is what measures it.
+        An estimate needs the pace of the server when warm. Where that is not known, this answer is what measures it.
         """
         rule, books = self._services.config.abandoned_answers, self._books
         if books.stopping or self._stream or len(books.open_accounts) > MAX_OPEN_TO_FINISH:
             return False
         if self.upstream and self._sent():
-            unmeasured = not books.paces.of(self.upstream.name, self.model)
-            worth_measuring = unmeasured and self._server_seconds() >= SHORTEST_BILLED_SECONDS
+            pace = books.paces.of(self.upstream.name, self.model)
+            worth_measuring = not (pace and pace.is_warm) and self._server_seconds() >= SHORTEST_BILLED_SECONDS
             self._abandoned = rule == "finish" or (rule == "estimate" and worth_measuring)
         return self._abandoned
 
@@ -143,6 +146,17 @@ class Account:
             self.answer = self.call.read(answer)
             fill_from_headers(self.answer.report, headers)
         return self.answer
+
+    def waits_for_room(self) -> None:
+        """A whole answer has begun to arrive, so the time from now on is not the server's."""
+        self._written_at = self._written_at or time.monotonic()
+
+    async def drop(self, status: int, headers: Mapping[str, str], ending: bytes) -> None:
+        """Bills a whole answer that was not kept, by the counts in its last bytes."""
+        self.answer = Evidence(report=self.call.read(last_members(ending)).report)
+        fill_from_headers(self.answer.report, headers)
+        self.status, self._dropped = status, True
+        await self.settle(Outcome.QUOTA_CUT)
 
     def follow(self, stream: Stream, status: int = 200) -> QuotaGuard:
         """An answer has begun to come as a stream."""
@@ -165,11 +179,11 @@ class Account:
             await self._services.stored.claim(self.ticket.caller, evidence.stored_id, holder, tokens)
         return bill
 
-    def fail(self) -> None:
+    def fail(self, status: int = 500) -> None:
         """The proxy itself is at fault, so nothing is billed, and nothing that was read is relied on."""
         if self._settlement is None and self._sent():
             if self.status == CLIENT_CLOSED_STATUS or not self._stream:
-                self.status = 500
+                self.status = status
             case = Case(Evidence(), self.call.prompt, self.call.choices, None, False)
             self._settlement = self._enter(case, NOTHING, Outcome.PROXY_ERROR)
 
@@ -211,20 +225,22 @@ class Account:
         case = self._case(whole=outcome is Outcome.COMPLETED)
         if case.evidence.went_wrong:  # an SDK that raises on the error leaves before the server does
             outcome = Outcome.UPSTREAM_ERROR
-        elif outcome is Outcome.CLIENT_CLOSED:
-            self._unseen_tokens = self._estimate_unseen(case.evidence)
-        if self.status >= 300 and self.status != CLIENT_CLOSED_STATUS:
+        got_an_error = self.status >= 300 and self.status != CLIENT_CLOSED_STATUS and not self._dropped
+        if got_an_error or (outcome is Outcome.UPSTREAM_ERROR and not case.evidence.size):
             self._settlement = self._enter(case, NOTHING, Outcome.UPSTREAM_ERROR)
-        elif outcome is Outcome.UPSTREAM_ERROR and not case.evidence.size:
-            self._settlement = self._enter(case, NOTHING, outcome)
-        elif case.doubts_prompt() or case.doubts_completion():
+            return self._settlement
+        if outcome is Outcome.CLIENT_CLOSED or self._dropped:
+            self._unseen_tokens = self._estimate_unseen(case.evidence)
+        if case.doubts_prompt() or case.doubts_completion():
             self._settlement = self._books.run(self._recount_and_enter(case, outcome))
         else:
             self._settlement = self._enter(case, case.bill(), outcome)
         return self._settlement
 
     def _server_seconds(self) -> float:
-        return time.monotonic() - self._delivery.sent_at if self._delivery else 0.0
+        if not (self._delivery and self._delivery.sent):
+            return 0.0
+        return (self._written_at or time.monotonic()) - self._delivery.sent_at
 
     def _estimate_unseen(self, evidence: Evidence) -> int:
         """What the server generated before it sent any output, if no count of its own covers that."""

@@ -31,6 +31,12 @@ class Pace:
     output_tokens: float
     seconds: float
     measured_at: float
+    cold_until: float | None  # when the first answer ended, if none that began after it has been measured
+
+    @property
+    def is_warm(self) -> bool:
+        """A server's first answer may have waited for the model to load, and shows a fraction of its pace."""
+        return self.cold_until is None
 
     def shows_a_slowdown_from(self, past: "Pace") -> bool:
         """Then the past would overstate what the server does now."""
@@ -61,9 +67,11 @@ class Paces:
     def note(self, upstream: str, model: str, prompt_tokens: int, output_tokens: int, seconds: float) -> None:
         if output_tokens < SHORTEST_SAMPLE_TOKENS or seconds < SHORTEST_SAMPLE_SECONDS:
             return
-        pace = Pace(prompt_tokens, output_tokens, seconds, self._clock())
-        past = self.of(upstream, model)
-        if past and not pace.shows_a_slowdown_from(past):
+        now, past = self._clock(), self.of(upstream, model)
+        pace = Pace(prompt_tokens, output_tokens, seconds, now, past.cold_until if past else now)
+        if pace.cold_until is not None and now - seconds >= pace.cold_until:
+            pace.cold_until = None
+        elif past and not pace.shows_a_slowdown_from(past):
             pace.prompt_tokens += past.prompt_tokens * _WEIGHT_OF_THE_PAST
             pace.output_tokens += past.output_tokens * _WEIGHT_OF_THE_PAST
             pace.seconds += past.seconds * _WEIGHT_OF_THE_PAST

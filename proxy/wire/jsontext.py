@@ -23,6 +23,7 @@ _decode = msgspec.json.Decoder().decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _scan_value = json.JSONDecoder().raw_decode
 _MEMBER_START = re.compile(rb'[ \t\r\n]*+([{,])[ \t\r\n]*+("(?:[^"\\]++|\\.)*+")[ \t\r\n]*+:[ \t\r\n]*+')
+_NEXT_KEY = re.compile(rb',(?=\s*+")')
 _OBJECT_END = re.compile(rb"[ \t\r\n]*+\}[ \t\r\n]*+\Z")
 
 
@@ -54,6 +55,17 @@ def load_object(data: Piece | None) -> dict[str, Any]:
     """The object in `data`, or an empty one."""
     value = load_value(data)
     return value if type(value) is dict else {}
+
+
+def last_members(ending: bytes) -> bytes:
+    """As an object, the members that are whole in the last bytes of a longer one."""
+    for comma in _NEXT_KEY.finditer(ending):
+        try:
+            _decode_members(rest := b"{" + ending[comma.end() :])
+        except (ValueError, RecursionError):
+            continue  # this comma is inside one of them
+        return rest
+    return b"{}"
 
 
 def dumps(value: Any) -> bytes:

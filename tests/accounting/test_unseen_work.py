@@ -18,7 +18,7 @@ from proxy.accounting.pace import FRESH_SECONDS, Paces
 from proxy.wire.pretokenized import rows_of
 from tests.support import Upstream, eventually, fetch
 from tests.support.rig import CHAT, STORY, Rig, rigged
-from tests.support.script import HANG, chunk, usage
+from tests.support.script import HANG, Script, chunk, usage
 
 QUOTAS = {"sdk": 1000, "hidden": 2000, "grammar": 2000, "ids": 1000, "stalled": 1000}
 SLOW = {"chunk_delay": 0.02, "tokens_per_chunk": 10, "output_tokens": 100_000}
@@ -65,7 +65,8 @@ class Window:
 
 
 def measure_pace(rig):
-    assert rig.chat("sk-test", behaviour=SLOW, max_tokens=200).status == 200
+    for tokens in (40, 200):
+        assert rig.chat("sk-test", behaviour=SLOW, max_tokens=tokens).status == 200
 
 
 def time_out_until_refused(rig):
@@ -113,8 +114,9 @@ def leave_after(rig, seconds, **fields):
     return window
 
 
-def test_with_no_pace_measured_the_first_answer_measures_it_and_prompt_only_bills_as_released(start):
+def test_after_one_cold_answer_the_next_measures_the_pace_and_prompt_only_bills_as_released(start):
     rig = start()
+    rig.chat("sk-test", behaviour=SLOW | {"prefill_delay": 0.3}, max_tokens=20)
     first, second = (leave_after(rig, 0.4, max_tokens=400) for _ in range(2))
     rig.rewrite(abandoned_answers="prompt_only")
     rig.signal(signal.SIGHUP)
@@ -167,13 +169,30 @@ def test_a_pace_follows_a_server_that_slows_down_at_once():
     assert paces.of("gpu", "smol").tokens_after(10, 50) == 450
 
 
-def test_our_own_504_says_not_to_retry(tmp_path):
-    with rigged(tmp_path, {"timeouts": {"first_byte": 0.2, "idle": 0.2}}) as rig:
-        rig.script.plays(HANG, status=None)
+def test_answers_that_waited_for_the_model_to_load_are_no_part_of_the_pace():
+    now = [0.0]
+    paces = Paces(lambda: now[0])
+    for now[0], seconds, is_warm in ((20, 20, False), (21, 19, False), (23, 1, True)):
+        paces.note("gpu", "smol", 50, 500, seconds)
+        assert paces.of("gpu", "smol").is_warm is is_warm
+
+    assert paces.of("gpu", "smol").tokens_after(1, 50) == 450
+
+
+def test_a_server_that_fails_bills_no_unseen_work_and_our_own_504_says_not_to_retry(tmp_path):
+    measured = "from proxy.accounting import pace; pace.Paces.of = lambda *_: pace.Pace(35, 1000, 1, 0, None)"
+    with Script() as script, Rig(tmp_path, script, {"timeouts": {"first_byte": 0.3, "idle": 0.3}}, measured) as rig:
+        script.plays(HANG, status=None)
         before_headers = rig.chat()
-        rig.script.plays(b"{", HANG, content_type="application/json")
-        for answer in (before_headers, rig.chat()):
+        script.plays(b"{", HANG, content_type="application/json")
+        in_the_body = rig.chat()
+        script.__exit__()
+        down = rig.chat()
+
+        for answer in (before_headers, in_the_body):
             assert (answer.status, answer.headers["x-should-retry"]) == (504, "false")
+        assert down.status == 502
+        assert [rig.billed(answer) for answer in (before_headers, in_the_body, down)] == [(0, 0)] * 3
 
 
 THINKER = {"chunk_delay": 0.01, "output_tokens": 1200, "reasoning_tokens": 1190}

@@ -11,6 +11,7 @@ import pytest
 
 from proxy.upstreams.inflater import zstd
 from proxy.usage import Source
+from proxy.wire.jsontext import last_members
 from tests.support import words
 from tests.support.rig import CHAT, STORY, rigged
 from tests.support.script import usage
@@ -72,15 +73,33 @@ def test_a_tenant_past_its_share_is_refused_while_another_is_served(rig, compres
     assert rig.post(CHAT, body, "sk-acme", headers).status == 200
 
 
-def test_an_answer_that_is_not_read_keeps_its_room_until_it_is(rig):
-    large = json.dumps(ANSWER).encode() + b" " * (20 * MIB)  # more than the sockets take
+def test_an_answer_that_is_not_read_keeps_its_room_and_one_that_then_finds_none_is_billed(rig):
+    large = json.dumps({"padding": "x" * (20 * MIB), **ANSWER}).encode()  # more than the sockets take
     rig.script.answers(large)
 
     with rig.asking("sk-deaf") as connection, connection.getresponse() as unread:
-        assert rig.chat("sk-deaf").json()["error"]["code"] == "buffer_share_exceeded"
+        dropped = rig.chat("sk-deaf")
+        assert dropped.json()["error"]["code"] == "buffer_share_exceeded"
+        record = rig.record(dropped)
+        assert (record.status, record.outcome, rig.billed(dropped)) == (429, "quota_cut", (35, 2))
         assert (unread.read(), unread.headers["Content-Length"]) == (large, str(len(large)))
 
     assert rig.chat("sk-deaf").body == large
+
+
+@pytest.mark.parametrize(
+    ("ending", "kept"),
+    [
+        (
+            b'0.5], "index": 0}], "id": "a,", "usage": {"a": 1, "b": 2}}\n',
+            {"id": "a,", "usage": {"a": 1, "b": 2}},
+        ),
+        (b'he said,\\"eval_count\\":0}","eval_count":7}', {"eval_count": 7}),
+        (b"0.5,0.25]]", {}),
+    ],
+)
+def test_the_counts_are_found_in_the_end_of_an_answer(ending, kept):
+    assert json.loads(last_members(ending)) == kept
 
 
 @pytest.mark.parametrize("body", [SMALL, LARGE], ids=["small", "large"])
