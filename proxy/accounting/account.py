@@ -331,6 +331,12 @@ class Account:
             return 0
         return sum(self._services.counter.audio_ms(media) for media in prompt.media if media.kind == "audio")
 
+    def _recorded_model(self, served: bool) -> str:
+        instead = self._entitlement.listed_name
+        if instead is None or self._books.unlisted_names.admits(self.ticket.caller.tenant, self.model, served):
+            return self.model
+        return instead
+
     def _record(self, case: Case, bill: Bill, outcome: Outcome) -> Record:
         ticket, usage, report = self.ticket, bill.usage, case.evidence.report
         audio_ms = 0 if bill is NOTHING else report.audio_ms or self._recording_ms()
@@ -339,7 +345,7 @@ class Account:
             time_ms=ticket.time_ms,
             tenant=ticket.caller.tenant,
             key_id=ticket.caller.key_id,
-            model=self.model,
+            model=self._recorded_model(served=bill is not NOTHING),
             upstream=self.upstream.name if self.upstream else "",
             endpoint=ticket.endpoint,
             stream=self.call.stream or self._stream is not None,

@@ -9,6 +9,7 @@ from proxy.accounting.entitlement import Entitlements
 from proxy.accounting.observers import Settlement, standard_observers
 from proxy.accounting.pace import Paces
 from proxy.accounting.ticket import Ticket
+from proxy.accounting.unlisted import UnlistedNames
 from proxy.services import Services
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Books:
         self.services = services
         self.entitlements = Entitlements()
         self.paces = Paces()
+        self.unlisted_names = UnlistedNames()
         self.observers = standard_observers(services.ledger, services.metrics)
         self.open_accounts: set[OpenAccount] = set()
         self.stopping = False  # requests that end from now on were ended by us

@@ -7,9 +7,10 @@ from msgspec import Struct
 
 from proxy.caller import Caller
 from proxy.catalog.catalog import Catalog
-from proxy.catalog.prices import PriceSchedule, price_schedule
+from proxy.catalog.prices import PriceSchedule, highest, price_schedule
 from proxy.catalog.resolved import Resolution, ResolvedModel
 from proxy.config import Config, Limits
+from proxy.metrics import OTHER
 from proxy.refusal import Refusal
 from proxy.usage import Tariff
 
@@ -20,7 +21,7 @@ _FREE = Tariff()
 class Entitlement(Struct, frozen=True):
     caller: Caller  # with its limit for this model under `name`, where the limiter looks for it
     name: str  # in records, limits and metrics
-    model: ResolvedModel
+    listed_name: str | None  # if the client may have made `name` up, the nearest that it did not
     prices: PriceSchedule
 
     def tariff_at(self, time_ms: int) -> Tariff:
@@ -44,7 +45,9 @@ class Entitlements:
         if known := self._known.get(pair := (id(caller), id(resolution))):
             return known[0]
         caller.require(resolution)
-        entitlement = _entitlement(caller, resolution.model, config)
+        entitlement = _entitlement(caller, resolution, config)
+        if len(resolution.may_answer) > 1:  # rare, and as large as its client likes
+            return entitlement
         if len(self._known) >= MAX_REMEMBERED:
             self._known.clear()
         self._known[pair] = entitlement, caller, resolution
@@ -61,11 +64,24 @@ def with_recorded_names(caller: Caller, catalog: Catalog) -> Caller:
     return replace(caller, model_limits=limits)
 
 
-def _entitlement(caller: Caller, model: ResolvedModel, config: Config) -> Entitlement:
-    name, limits = _limit(caller, model)
+def _entitlement(caller: Caller, resolution: Resolution, config: Config) -> Entitlement:
+    """Where several models may answer, none of them lowers the price or lifts the limit of another."""
+    limited = [(each, *limit) for each in resolution.may_answer if (limit := _limit(caller, each))[1]]
+    name, limits, listed_name = resolution.model.name, None, None
+    if limited:
+        _, name, _ = max(limited, key=lambda each: _how_particular(each[0], caller))
+        limits = _tightest([own for _, counted_as, own in limited if own and counted_as == name])
+    elif not resolution.model.known:
+        listed_name = next((each.name for each in resolution.model.lineage() if each.known), OTHER)
     if limits is not caller.model_limits.get(name):
         caller = replace(caller, model_limits={name: limits} if limits else {})
-    return Entitlement(caller, name, model, price_schedule(model, caller.own_prices, config))
+    prices = highest([price_schedule(each, caller.own_prices, config) for each in resolution.may_answer])
+    return Entitlement(caller, name, listed_name, prices)
+
+
+def _how_particular(model: ResolvedModel, caller: Caller) -> tuple[bool, bool]:
+    """A limit of its own comes before an inherited one, and an adapter's before its base's."""
+    return not model.names.isdisjoint(caller.model_limits), model.parent is not None
 
 
 def _limit(caller: Caller, model: ResolvedModel) -> tuple[str, Limits | None]:

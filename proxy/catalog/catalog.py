@@ -3,8 +3,10 @@
 A catalog is made from the config and the servers' lists, and is replaced when either changes.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from proxy.catalog.model_list import ListedModel
 from proxy.catalog.profiles import UNKNOWN, Profile
@@ -70,7 +72,9 @@ class Catalog:
         model = dearest(answering)
         in_a_field = bool(adapters) and model.parent is not None
         routed = next((name for name in sorted(model.names) if name in self.index), sent) if in_a_field else sent
-        return Resolution(asked, model, tuple({each.name: each for each in answering}.values()), sent, routed)
+        variants = (variant for each in answering for variant in each.variants or (each,))
+        distinct = {tuple(level.name for level in each.lineage()): each for each in variants}
+        return Resolution(asked, model, tuple(distinct.values()), sent, routed)
 
     def _profiles(self, name: str) -> list[Profile]:
         return list(dict.fromkeys(server.profile for server in self.index.servers(name))) or [UNKNOWN]
@@ -104,7 +108,15 @@ class Catalog:
         if listed := self.index.listed_id(name):
             return self._named(listed)
         meant = self.index.likely_meant(name)
+        if not (name or meant):  # a server that takes a request with no name picks one of its models
+            offers = (offer for server in self.index.servers(name) for offer in server.offered() if not offer.parent)
+            if picked := [self._named(offer.ids[0]) for offer in offers]:
+                return self._any_of(name, picked)
         return self._beside(name, self._named(meant) if meant else None)
+
+    def _any_of(self, name: str, answering: Iterable[ResolvedModel]) -> ResolvedModel:
+        variants = tuple(self._built(untagged(name), spellings(name), None, each) for each in answering)
+        return replace(dearest(variants), variants=variants)
 
     def _beside(self, name: str, answering: ResolvedModel | None) -> ResolvedModel:
         """A name that is not that of the model which is to answer. It keeps its entry, if it has one."""
@@ -121,9 +133,10 @@ class Catalog:
     def _named(self, name: str, descendants: frozenset[str] = frozenset()) -> ResolvedModel:
         """A name that a server or the config has. `descendants` ends a list whose parents go round in a circle."""
         groups, own = self._groups[name], self._entry_among(spellings(name))
+        if len(groups) > 1 and own:
+            return self._built(untagged(name), spellings(name), own, None)
         if len(groups) > 1:
-            sharers = (self._member(group, None, descendants) for group in groups)
-            return self._built(untagged(name), spellings(name), own, None if own else dearest(sharers))
+            return self._any_of(name, (self._member(group, None, descendants) for group in groups))
         return self._member(groups[0], own, descendants)
 
     def _member(self, group: Synonyms, own: str | None, descendants: frozenset[str]) -> ResolvedModel:

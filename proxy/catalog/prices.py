@@ -40,6 +40,27 @@ def price_schedule(model: ResolvedModel, own_prices: Sequence[Plan], config: Con
     return PriceSchedule(starts, tariffs)
 
 
+def highest(schedules: Sequence[PriceSchedule]) -> PriceSchedule:
+    """At each time, the highest price that any of them has for each thing."""
+    if len(schedules) == 1:
+        return schedules[0]
+    starts = sorted({start for each in schedules for start in each.starts_ms})
+    tariffs = []
+    for moment in (starts[0] - 1 if starts else 0, *starts):
+        rivals = [tariff for each in schedules if (tariff := each.at(moment))]
+        tariffs.append(_highest_of(rivals) if rivals else None)
+    return PriceSchedule(starts, tariffs)
+
+
+def _highest_of(tariffs: Sequence[Tariff]) -> Tariff:
+    return Tariff(
+        max(each.input for each in tariffs),
+        max(each.cached_input for each in tariffs),
+        max(each.output for each in tariffs),
+        max((each.audio_ms for each in tariffs if each.audio_ms is not None), default=None),
+    )
+
+
 def _history(first: Price | None, changes: Sequence[PriceChange], config: Config) -> tuple[list[int], list[_Keys]]:
     dated = {round(config.timestamp(change.start) * 1000): change for change in changes}
     starts, stages = sorted(dated), [_keys_of(first) if first else {}]

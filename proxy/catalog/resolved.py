@@ -16,6 +16,7 @@ class ResolvedModel(Struct, frozen=True, kw_only=True):
     window: int | None
     known: bool  # a server or the config has this name; otherwise a client may have made it up
     parent: "ResolvedModel | None" = None  # an adapter's base, or what is likely to answer to a name that nobody has
+    variants: "tuple[ResolvedModel, ...]" = ()  # if the name may mean several models, itself with each as its parent
 
     def lineage(self) -> Iterator["ResolvedModel"]:
         """Itself, then those from which it inherits what it does not set."""
@@ -29,14 +30,14 @@ class Resolution(Struct, frozen=True, gc=False):
     """What one request is for."""
 
     asked: str  # as the client wrote it
-    model: ResolvedModel  # whose terms it is billed on
-    may_answer: tuple[ResolvedModel, ...]  # each must be allowed; several if it takes several adapters
+    model: ResolvedModel  # that it is counted and recorded as
+    may_answer: tuple[ResolvedModel, ...]  # each must be allowed, and it pays the highest of their prices
     sent_name: str  # for its `model` field: the same, unless that is an operator's alias
     routed_name: str  # by which its servers are chosen
 
 
 def dearest(models: Iterable[ResolvedModel]) -> ResolvedModel:
-    """Of equals, the first."""
+    """By list price, and of equals the first. It picks a name and a tokenizer: `may_answer` decides the price."""
     return max(models, key=lambda model: (model.settings.tariff.output, model.settings.tariff.input))
 
 

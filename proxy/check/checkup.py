@@ -8,6 +8,7 @@ from proxy import ledger
 from proxy.check.findings import Finding, Section, ok, problem, warning
 from proxy.check.models import check_models
 from proxy.check.server import ServerCheck
+from proxy.check.window import check_window
 from proxy.config import Config, ConfigError, Redis, warnings
 from proxy.counting import Counter, TokenizerError
 from proxy.directory import Directory
@@ -101,6 +102,8 @@ async def _fleet(config: Config, counter: Counter, options: Options) -> AsyncIte
         await pool.close()
     if models := list(check_models(config, pool.catalog, options.models)):
         yield Section("Models", models)
+    if window := list(check_window(config, (upstream.profile for upstream in pool.upstreams))):
+        yield Section("Requests", window)
 
 
 def _sentence(text: str) -> str:

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from proxy.accounting.entitlement import Entitlements, with_recorded_names
 from proxy.caller import Caller
-from proxy.config import ConfigError, Limits
+from proxy.config import ConfigError, Limits, Plan
 from proxy.refusal import Refusal
-from tests.catalog.fleets import catalog_of, llama_cpp, ollama, sglang, vllm
+from proxy.usage import Tariff
+from tests.catalog.fleets import catalog_of, listing, llama_cpp, ollama, sglang, vllm
 
 
 @dataclass
@@ -99,6 +100,28 @@ def test_a_name_that_two_models_share_opens_neither_to_the_others_tenant():
 
     assert terms(catalog, Caller("acme", models=frozenset({"a"})), "b") == 403
     assert terms(catalog, Caller("any"), "default")[1] == 9 * 10**6
+
+
+@pytest.mark.parametrize(
+    ("listings", "asked", "adapters"),
+    [
+        ([llama_cpp("a", "default"), llama_cpp("b", "default")], "default", None),
+        ([sglang("smol", ["a", "b"])], "smol", {"lora_path": ["b", "a", None]}),
+        ([listing({"id": "b"}, {"id": "a"})], "", None),
+    ],
+    ids=["a shared alias", "several adapters", "no name"],
+)
+def test_where_several_models_may_answer_none_hides_behind_another(listings, asked, adapters):
+    later = {"price_changes": [{"from": "2030-01-01", "input": 50}]}
+    catalog = catalog_of(listings, models={"a": price(1) | later, "b": {"price": {"input": 9, "output": 9}}})
+    agreed = Plan.model_validate({"prices": {"a": {"input": "20"}}})
+    limit = Limits(tokens_per_day=5)
+    prices = Entitlements().of(Caller("any"), catalog.resolve(asked, adapters), catalog.config).prices
+
+    assert (prices.at(0), prices.at(2**42)) == tuple(Tariff(n * 10**6, n * 10**6, 9 * 10**6) for n in (9, 50))
+    assert terms(catalog, Caller("acme", own_prices=(agreed,)), asked, adapters)[1] == 20 * 10**6
+    assert terms(catalog, Caller("acme", model_limits={"a": limit}), asked, adapters)[1:] == (9 * 10**6, limit)
+    assert terms(catalog, Caller("acme", denied_models=frozenset("a")), asked, adapters) == 403
 
 
 def test_an_adapter_inherits_what_it_does_not_set_and_is_counted_apart():

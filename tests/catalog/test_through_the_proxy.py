@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from proxy.accounting.unlisted import FIRST_NAMES
 from tests.catalog.fleets import listing, llama_cpp, ollama, sglang, vllm
 from tests.support.http import fetch
 from tests.support.rig import CHAT, STORY, Rig
 from tests.support.script import Script, usage
+from tests.support.waiting import eventually
 
 ANSWER = {
     "model": "as-the-server-says",
@@ -58,7 +60,7 @@ def test_a_server_that_answers_to_any_name_is_billed_for_what_it_serves(serve):
     assert ask(rig, "tiny-only", model="tiny").status == 403
     assert ask(rig, "tiny-only", "/v1/messages/count_tokens", model="tiny").status == 403
     assert billed(rig, ask(rig, "smol-only", model="tiny")) == ("smol", "tiny", SMOLS_COST)
-    assert "no upstream lists tiny" in rig.log()
+    eventually(lambda: "no upstream lists tiny" in rig.log())
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,18 @@ def test_another_name_has_the_same_price_limit_and_label(serve, models_listed, e
     assert listed(rig, "smol-only") == shown
     metrics = fetch(f"{rig.admin_url}/metrics").body.decode()
     assert (f'model="{entry}"' in metrics, f'model="{asked}"' in metrics) == (True, False)
+
+
+def test_made_up_names_add_only_so_many_rows_to_the_totals(serve):
+    rig = serve(vllm("smol"))
+    names = [f"made-up-{number}" for number in range(FIRST_NAMES + 2)]
+
+    for name in names:
+        answer = ask(rig, "anyone", model=name)
+
+    assert billed(rig, answer) == ("smol", names[-1], SMOLS_COST)
+    assert {record.model for record in rig.ledger()} == {*names[:FIRST_NAMES], "smol"}
+    assert billed(rig, ask(rig, "capped", model=names[-1]))[0] == names[-1]
 
 
 def test_an_adapter_has_its_parents_price_and_window(serve):
