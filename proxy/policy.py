@@ -44,7 +44,7 @@ _REMOVED = (
     # It is code for the server to run.
     "custom_logit_processor",
     # They hide output while it is generated.
-    *("stream_reasoning", "stream_interval"),
+    *("stream_reasoning", "stream_interval", "sampling_params.stream_interval"),
     # They make Ollama load the model anew, for everyone.
     *("options.num_ctx", "options.num_batch", "options.num_gpu", "options.main_gpu", "options.num_thread"),
     *("options.use_mmap", "options.draft_num_predict"),

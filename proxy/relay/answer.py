@@ -1,6 +1,7 @@
 """A metered answer from its headers on: read until its bytes show whether it is a stream, and relayed as that."""
 
 import asyncio
+from contextlib import suppress
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -14,13 +15,13 @@ from proxy.relay.outlet import Outlet
 from proxy.relay.streamed import StreamRelay, break_off
 from proxy.relay.whole import check_size, judged, read_whole, refusal_for
 from proxy.upstreams import Failure, Reply
-from proxy.usage import Outcome
 from proxy.wire.call import LARGE_BODY_BYTES
 from proxy.wire.framing import Framer, framer_for
 from proxy.wire.sniffing import Sniffer
 
 # Parsing holds up the loop, so between two large answers of one tenant the others get about as long.
 PARSED_BYTES_A_SECOND = 500e6
+ENDING_BYTES = 16 * 1024  # that are kept of an answer which is dropped: servers put their counts last
 
 
 class AnswerRelay:
@@ -63,10 +64,13 @@ class AnswerRelay:
             stream = call.open_stream(sniffer.labelled, reply.injected, False) if sniffer.labelled else None
             await break_off(f"The upstream {error}.", reply, self._account, self._outlet, stream)
             return self._outlet.response
-        except Refusal:  # there was no room for it
+        except Refusal as no_room:
+            if no_room.status == 429:  # the tenant's own doing, which must not get it the server's work for nothing
+                await self._account.drop(no_room.status, reply.headers, await self._skip_to_the_end())
+            else:
+                self._account.fail(no_room.status)
             if self._outlet is None:
                 raise
-            await self._account.settle(Outcome.UPSTREAM_ERROR)
             self._outlet.break_off()
             return self._outlet.response
         opening = sniffer.take()
@@ -89,6 +93,7 @@ class AnswerRelay:
             if sniffer.framer:
                 return
             if not sniffer.is_blank:
+                self._account.waits_for_room()
                 await self._lease.cover(sniffer.size)
                 continue
             blanks = sniffer.take()
@@ -96,6 +101,19 @@ class AnswerRelay:
                 outlet = await self._opened()
                 outlet.send(blanks)
                 await outlet.catch_up()
+
+    async def _skip_to_the_end(self) -> bytes:
+        size, ending = self._sniffer.size, self._sniffer.take()[-ENDING_BYTES:]
+        self._lease.shrink_to(0)
+
+        def skip(data: bytes) -> bool:
+            nonlocal size, ending
+            size, ending = size + len(data), (ending + data)[-ENDING_BYTES:]
+            return size > self._config.max_response_bytes
+
+        with suppress(Failure):  # then it has no counts, and is estimated
+            await self._reply.response.pump(skip, self._config.timeouts.idle)
+        return ending
 
     def _keep(self, data: bytes) -> bool:
         stop = self._sniffer.feed(data)

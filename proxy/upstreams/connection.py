@@ -17,6 +17,7 @@ from proxy.upstreams.response import READ_BUFFER, Response
 IDLE_SECONDS = 4  # uvicorn and llama.cpp drop an idle connection at 5
 WRITE_SLICE = 128 * 1024
 MAX_HEAD = 128 * 1024  # also of trailers, and of any other run of bytes that holds no body
+_CONTROLS = bytes({*range(32), 127} - {ord("\t")})  # no head that we write may hold one
 _TIMER_SLACK = 0.002  # uvloop's clock counts milliseconds
 
 
@@ -139,13 +140,11 @@ class ServerConnection(asyncio.Protocol):
         status = self._parser.get_status_code()
         if status < 200 or self._response is None:
             return
-        headers = CIMultiDict(
-            [(name.decode(), value.rstrip().decode("utf-8", "surrogateescape")) for name, value in self._headers]
-        )
+        headers = CIMultiDict([(name.decode(), _text(value)) for name, value in self._headers])
         self._ends_at_close = "Content-Length" not in headers and "Transfer-Encoding" not in headers
         self.reusable = self._parser.should_keep_alive() and not self._head_only  # the parser would wait for a body
         self._ended = self._head_only
-        self._response.on_head(status, self._reason.decode("utf-8", "surrogateescape"), headers)
+        self._response.on_head(status, _text(self._reason), headers)
 
     def on_message_complete(self) -> None:
         self._ended = bool(self._response and self._response.status)
@@ -200,6 +199,10 @@ class ServerConnection(asyncio.Protocol):
                 self.abort()
         elif due < math.inf:
             self._set_timer(due)
+
+
+def _text(value: bytes) -> str:
+    return value.translate(None, _CONTROLS).rstrip().decode("utf-8", "surrogateescape")
 
 
 def _slices(pieces: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryview]:

@@ -1,9 +1,14 @@
 """Applying a tenant's policy to a request's body, before anything else reads it. Other values keep their bytes."""
 
+import re
+
 from proxy.policy import Action, Policy, Rules, writes
 from proxy.wire import jsontext
 from proxy.wire.audio.form import Form
 from proxy.wire.fields import Fields
+from proxy.wire.stream import MAX_CHOICES
+
+_OPENING = re.compile(rb"(\[\s*)?\{")  # of an object, or an array of them
 
 
 def edit_fields(fields: Fields, policy: Policy) -> None:
@@ -30,16 +35,27 @@ def _edit(fields: Fields, rules: Rules, prefix: str) -> bool:
     for name in names:
         rule = rules[name]
         if isinstance(rule, dict):
-            section = fields.section(name) if fields.holds_object(name) or writes(rule) else None
-            if not (section and _edit(section, rule, prefix)):
+            if (edited := _edited_section(fields, name, rule, prefix)) is None:
                 continue
-            fields.set(name, b"".join(section.edited({})))
+            fields.set(name, edited)
         elif rule is Action.MAKE_PRIVATE:
             fields.set(name, _private(fields.value(name), prefix))
         else:
             fields.set(name, None if rule is Action.REMOVE else rule)
         changed = True
     return changed
+
+
+def _edited_section(fields: Fields, name: str, rules: Rules, prefix: str) -> bytes | None:
+    """None if nothing changes. SGLang takes an array of sections, one for each prompt."""
+    opening = _OPENING.match(memoryview(fields.raw(name) or b""))
+    if not (opening or writes(rules)):
+        return None
+    sections = fields.sections(name, MAX_CHOICES)
+    if not any([_edit(section, rules, prefix) for section in sections]):  # noqa: C419 - every one is edited
+        return None
+    joined = b",".join(b"".join(section.edited({})) for section in sections)
+    return b"[%b]" % joined if opening and opening[1] else joined
 
 
 def _private(value: object, prefix: str) -> bytes | None:

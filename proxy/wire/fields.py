@@ -84,9 +84,6 @@ class Fields:
             raise bad_request(message, given[1])
         return given[0]
 
-    def holds_object(self, key: str) -> bool:
-        return bytes(memoryview(self.raw(key) or b"")[:1]) == b"{"
-
     def has(self, key: str) -> bool:
         """Even if it is null."""
         return key in self._members

@@ -110,6 +110,14 @@ def test_options_that_reload_the_model_go_and_the_rest_stay(rig):
     assert play.request_json()["options"] == {"seed": 1}
 
 
+def test_sglangs_own_api_cannot_hold_output_back_for_one_prompt_or_several(rig):
+    given, kept = {"stream_interval": 10**6, "top_k": 1}, {"top_k": 1}
+
+    for sampling, due in ((given, kept), ([kept, given], [kept, kept])):
+        play = sent(rig, "acme", {"model": "smol", "text": ["a", "b"], "sampling_params": sampling}, "/generate")
+        assert play.request_json()["sampling_params"] == due
+
+
 def test_a_plan_sets_and_removes_in_any_letter_case(rig):
     fields = {"PRIORITY": 0, "priority": 0, "keep_alive": 0, "\u212aeep_Alive": 0, "options": {"seed": 1}}
 

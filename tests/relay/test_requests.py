@@ -41,6 +41,15 @@ def test_a_body_that_needs_no_edit_goes_upstream_byte_for_byte_without_the_key(r
     assert "sk-acme" not in str(play.request_headers)
 
 
+def test_a_control_character_in_the_servers_head_does_not_lose_the_answer(rig):
+    head = b"HTTP/1.1 200 O\x01K\r\nX-Note: a\x00b\r\nConnection: close\r\n\r\n"
+    rig.script.plays(head + json.dumps(ANSWER).encode(), status=None)
+
+    answer = rig.chat("sk-acme")
+
+    assert (answer.json(), answer.headers["X-Note"]) == (ANSWER, "ab")
+
+
 def test_an_edit_keeps_the_bytes_of_every_other_value(rig):
     kept = b'"seed":12345678901234567890123,"top_p":1.0e0,"stop":["\\u00e9\\ud800"],"bias":NaN'
     play = rig.script.plays(chunk("Hi", "stop"), trailer(35, 2), DONE)
