@@ -2,25 +2,30 @@
 
 import asyncio
 import heapq
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from proxy.admin import models, webhooks
 from proxy.admin.session import Session
 from proxy.billing.balances import balance_view
+from proxy.config import as_written
 from proxy.directory import Directory
-from proxy.directory.entries import StoredGrant
-from proxy.ledger import LedgerError, Selection, Snapshot, Totals
+from proxy.directory.entries import LimitRaise, StoredGrant, StoredPlan
+from proxy.ledger import LedgerError, Selection, Snapshot
 from proxy.ledger.calendar import to_ms
+from proxy.ledger.sizes import Size
 from proxy.refusal import Refusal
 from proxy.services import Services
-from proxy.usage import picos
+from proxy.usage import PICOS
 
 NEAR = 0.8  # of a quota
 MOST_OF_A_KIND = 20
+_NOTHING = Size()
 
 Kind = Literal[
     "ledger_failing",
@@ -76,15 +81,18 @@ async def list_concerns(session: Session, services: Services) -> Concerns:
 
 
 def _low_balances(snapshot: Snapshot, directory: Directory) -> list[Concern]:
-    spent, low = snapshot.credit_spent(), []
-    for tenant in {grant.tenant for grant in directory.entries.all(StoredGrant)}:
-        if _is_served(directory, tenant):
-            try:
-                view = balance_view(directory, tenant, spent.get(tenant, {}))
-            except Refusal:  # its plan is gone, and its requests say so
-                continue
-            if view.low:
-                low.append(Concern("credit_low", tenant, view.balance))
+    spent, written, low = snapshot.credit_spent(), _Written(directory), []
+    lasting: Counter[str] = Counter()
+    for grant in directory.entries.all(StoredGrant):
+        lasting[grant.tenant] += int(grant.picos) if grant.expires_ms is None else 0
+    for tenant, granted in lasting.items():
+        at_least = (granted - sum(spent.get(tenant, {}).values())) / PICOS
+        if any(at_least <= float(each.get("low_balance", 0)) for each in written.layers(tenant)):
+            with suppress(Refusal):  # its plan is gone, and its requests say so
+                if (view := balance_view(directory, tenant, spent.get(tenant, {}))).low and _is_served(
+                    directory, tenant
+                ):
+                    low.append(Concern("credit_low", tenant, view.balance))
     return heapq.nsmallest(MOST_OF_A_KIND, low, key=lambda each: (float(each.detail or 0), each.subject))
 
 
@@ -92,22 +100,47 @@ def _near_quotas(snapshot: Snapshot, directory: Directory) -> list[Concern]:
     """For each tenant, the quota of which it has used the most."""
     now = datetime.fromtimestamp(directory.clock(), directory.config.zone)
     today = datetime(now.year, now.month, now.day, tzinfo=now.tzinfo)
-    day, month = (snapshot.totals(Selection(to_ms(start)), ["tenant"]) for start in (today, today.replace(day=1)))
-    near = []
-    for group, in_month in month.items():
-        used, limit = max(_shares(directory, group[0], day.get(group, Totals()), in_month), default=(0, ""))
-        if used >= NEAR and _is_served(directory, group[0]):
-            near.append(Concern("quota_near", group[0], limit, used))
+    day, month = (snapshot.tenant_sizes(Selection(to_ms(start))) for start in (today, today.replace(day=1)))
+    written, near = _Written(directory), []
+    for tenant, in_month in month.items():
+        in_day = day.get(tenant, _NOTHING)
+        used = {"tokens_per_day": in_day.tokens, "cost_per_day": in_day.cost}
+        used |= {"tokens_per_month": in_month.tokens, "cost_per_month": in_month.cost}
+        if any(_fullest(each.get("limits", {}), used)[0] >= NEAR for each in written.layers(tenant)):
+            limits = directory.limits(tenant, "tenant")
+            share, limit = _fullest(as_written(limits) if limits else {}, used)
+            if share >= NEAR and _is_served(directory, tenant):
+                near.append(Concern("quota_near", tenant, limit, round(share, 6)))
     return heapq.nlargest(MOST_OF_A_KIND, near, key=lambda each: each.used or 0)
 
 
-def _shares(directory: Directory, tenant: str, day: Totals, month: Totals) -> Iterator[tuple[float, str]]:
-    if limits := directory.limits(tenant, "tenant"):
-        for period, totals in (("day", day), ("month", month)):
-            if tokens := getattr(limits, f"tokens_per_{period}"):
-                yield (totals.prompt_tokens + totals.completion_tokens) / tokens, f"tokens_per_{period}"
-            if cost := getattr(limits, f"cost_per_{period}"):
-                yield totals.cost_picos / picos(cost), f"cost_per_{period}"
+def _fullest(limits: Mapping[str, Any], used: Mapping[str, float]) -> tuple[float, str]:
+    quotas = [(name, float(size)) for name, size in limits.items() if name in used and size != "unlimited"]
+    return max([(used[name] / size, name) for name, size in quotas if size], default=(0, ""))
+
+
+class _Written:
+    """A tenant's settings, its plan's and its raises, as they are stored.
+
+    Putting terms together is too slow to do for thousands, so it is done only where one of these gives cause.
+    """
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._plans = {each.name: each.settings for each in directory.entries.all(StoredPlan)}
+        self._plans |= {name: as_written(plan) for name, plan in directory.config.plans.items()}
+        self._raised = {each.tenant for each in directory.entries.all(LimitRaise)}
+
+    def layers(self, tenant: str) -> list[Mapping[str, Any]]:
+        directory = self._directory
+        own: dict[str, Any] = {"plan": directory.config.default_plan}
+        if stored := directory.stored_tenant(tenant):
+            own = stored.settings
+        elif listed := directory.tenant(tenant):
+            limits = as_written(listed.limits) if listed.limits else {}
+            own = {"plan": listed.plan, "low_balance": listed.low_balance or 0, "limits": limits}
+        raises = [{"limits": each.limits} for each in directory.raises(tenant)] if tenant in self._raised else []
+        return [own, self._plans.get(own.get("plan", ""), {}), *raises]
 
 
 def _is_served(directory: Directory, tenant: str) -> bool:

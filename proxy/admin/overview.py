@@ -130,7 +130,12 @@ async def top_usage(session: Session, query: TopQuery, ledger: Ledger) -> TopUsa
         return {"cost": totals.cost_picos, "tokens": tokens, "requests": totals.requests}[query.order], tokens
 
     def read(snapshot: Snapshot) -> TopUsage:
-        top = heapq.nlargest(query.limit, snapshot.each_total(selection, [query.by]), key=weight)
+        among = selection
+        if query.by == "tenant" and "tenant" not in selection.only:
+            sizes = snapshot.tenant_sizes(selection)
+            names = heapq.nlargest(query.limit, sizes, key=lambda n: (getattr(sizes[n], query.order), sizes[n].tokens))
+            among = replace(selection, only={**selection.only, "tenant": names})
+        top = heapq.nlargest(query.limit, snapshot.each_total(among, [query.by]), key=weight)
         return TopUsage(data=[UsageGroup(name=name or None, **_figures(totals)) for (name,), totals in top])
 
     return await ledger.report(session.caller.tenant, read)

@@ -126,7 +126,7 @@ def is_known(snapshot: Snapshot, directory: Directory, tenant: str) -> bool:
 def tenants_of(snapshot: Snapshot, directory: Directory, month: Month) -> set[str]:
     """Those with a request in the month or on its statements, or a grant before its end."""
     selections = month.selections()[0], Selection(month.since_ms, month.until_ms)
-    using = {tenant for selection in selections for (tenant,) in snapshot.totals(selection, ["tenant"])}
+    using = {tenant for selection in selections for tenant in snapshot.tenant_sizes(selection)}
     granted = {grant.tenant for grant in directory.entries.all(StoredGrant) if grant.created_ms < month.until_ms}
     if any(map(is_shortened, using)):
         known = [*(directory.config.tenants or ()), *(each.name for each in directory.entries.all(StoredTenant))]

@@ -14,7 +14,7 @@ LIMITS = tuple(Limits.model_fields)
 
 _IN_OUR_WORDS = {
     "idempotency_key_reused": "This form has been sent before, with other values. To do this as well, send it again.",
-    "precondition_failed": "Someone has changed this since you opened the page. Reload it, and make your change again.",
+    "precondition_failed": "Someone has changed this since you opened the page. Open it anew, and repeat your change.",
 }
 
 

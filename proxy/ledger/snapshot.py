@@ -17,6 +17,7 @@ from proxy.ledger.errors import TooMuch
 from proxy.ledger.months import Closing
 from proxy.ledger.rows import Row, is_shortened, joined_cost, original_name, recorded_name, row_record, stored_name
 from proxy.ledger.search import Place, RecordPage
+from proxy.ledger.sizes import Size, tenant_sizes
 from proxy.ledger.stores import COLUMNS, Loose, Store, Totalled, by_time
 from proxy.ledger.sums import END_OF_TIME_MS, QUARTER_MS, Drift, Selection, Totals, began_in
 from proxy.usage import UNLIMITED, Record, Spending
@@ -75,6 +76,9 @@ class Snapshot:
                 totals.add(other)
             if totals.requests:
                 yield _original(key), totals
+
+    def tenant_sizes(self, selection: Selection) -> dict[str, Size]:
+        return tenant_sizes(self._parts(selection, ["tenant"]), selection)
 
     def records(self, selection: Selection, *others: Selection) -> Iterator[Record]:
         """Oldest first. Reading them ends the snapshot, so ask this last."""
