@@ -14,6 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support import Proxy
+from tests.support.pages import Visitor
 from tests.support.process import ROOT
 
 pytestmark = pytest.mark.timeout(600)
@@ -92,6 +93,8 @@ def test_demo_and_serve_run_outside_the_checkout(
         "redis": {"url": redis_server.url, "on_outage": "refuse"},
         "models": {"smol": {"tokenizer": smol_tokenizer_folder}},
         "tenants": {"acme": {"keys": ["sk-acme"], "limits": {"requests_per_minute": 1}}},
+        "admin_keys": ["sk-admin"],
+        "portal": True,
     }
     proxy = Proxy(parts.folder("proxy"), config, env={"PYTHONPATH": ""})
     proxy.command = (tallygate,)
@@ -99,4 +102,8 @@ def test_demo_and_serve_run_outside_the_checkout(
     assert proxy.chat("sk-acme").json()["usage"]["total_tokens"] == upstream.truth().total_tokens
     assert proxy.chat("sk-acme").status == 429
     assert redis_server.command("DBSIZE") > 0
+    for site, key in ((f"{proxy.admin_url}/console/", "sk-admin"), (f"{proxy.url}/portal/", "sk-acme")):
+        visitor = Visitor(site, key)
+        assert b"Requests a minute" in visitor.get("limits?tenant=acme").body
+        assert {visitor.get(address).status for address in ("", "pages.css", "pages.js", "icon.svg")} == {200}
     assert proxy.stop() == 0

@@ -16,6 +16,7 @@ from proxy.config.parameters import Filter, PageSize, UnixSeconds
 from proxy.config.values import Text
 from proxy.ledger import Ledger, Selection, Snapshot, Totals
 from proxy.ledger.calendar import Unit, buckets, next_start
+from proxy.ledger.rows import is_shortened
 from proxy.ledger.sums import END_OF_TIME_MS
 from proxy.refusal import bad_request
 
@@ -134,7 +135,8 @@ async def top_usage(session: Session, query: TopQuery, ledger: Ledger) -> TopUsa
         if query.by == "tenant" and "tenant" not in selection.only:
             sizes = snapshot.tenant_sizes(selection)
             names = heapq.nlargest(query.limit, sizes, key=lambda n: (getattr(sizes[n], query.order), sizes[n].tokens))
-            among = replace(selection, only={**selection.only, "tenant": names})
+            if not any(map(is_shortened, names)):  # such a name cannot be asked for
+                among = replace(selection, only={**selection.only, "tenant": names})
         top = heapq.nlargest(query.limit, snapshot.each_total(among, [query.by]), key=weight)
         return TopUsage(data=[UsageGroup(name=name or None, **_figures(totals)) for (name,), totals in top])
 

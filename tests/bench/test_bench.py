@@ -67,3 +67,11 @@ def test_a_smoke_run_gives_a_verdict_on_each_target(rows):
     assert done.returncode == 0, done.stderr
     judged = [line for row in rows.split(",") for line in ROWS[row].lines if line.targets]
     assert done.stdout.count("| at most ") == len(judged)
+
+
+@pytest.mark.long
+def test_the_consoles_benchmark_draws_every_screen():
+    small = ["--tenants", "50", "--records", "5000", "--time-zone", "UTC", "--seconds", "1"]
+    command = [sys.executable, "-m", "tests.bench.console", *small]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "The longest delay of a chunk" in done.stdout, done.stderr

@@ -4,7 +4,7 @@ from axe_playwright_python.sync_playwright import Axe
 
 PHONE = {"viewport": {"width": 360, "height": 740}}
 
-_AXE = Axe()
+_AXE = Axe().axe_script
 
 
 def load(page, address):
@@ -15,7 +15,9 @@ def load(page, address):
 
 def serious_violations(page, only=None):
     options = {"resultTypes": ["violations"]} | ({"runOnly": only} if only else {})
-    found = _AXE.run(page, options=options).response["violations"]
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(_AXE)
+    found = page.evaluate("options => axe.run(options).then(results => results.violations)", options)
     serious = (each for each in found if each["impact"] in ("serious", "critical"))
     return [(page.url, each["id"], each["nodes"][0]["html"]) for each in serious]
 

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from proxy.console.routes import SCREENS
 from tests.console.looks import PHONE, follow, is_too_wide, load, press, serious_violations, text_of
-from tests.support import run_tallygate
+from tests.support import eventually, run_tallygate
 from tests.support.http import fetch
 from tests.support.process import Process
 from tests.support.proxy import TALLYGATE, environment
@@ -112,13 +112,24 @@ def test_each_figure_of_the_overview_filters_the_rest(demo, browse):
 
 
 def test_the_overview_says_what_needs_attention(demo, browse):
+    eventually(
+        lambda: any(
+            each["tenant"] == "initech" and each["last_error"] for each in demo.api("webhooks/billing/events")["data"]
+        )
+    )
     page = browse(demo.console, demo.reader)
     attention = page.get_by_role("region", name="Needs attention")
-    for concern in ("simulated-c is down", "vision-preview has no price", "initech"):
+    for concern in ("simulated-c is down", "vision-preview has no price", "initech", "The webhook billing is failing"):
         expect(attention).to_contain_text(concern)
     follow(page, "simulated-c is down")
     assert re.search(r"simulated-c It could not be reached.* Down", text_of(page))
     assert re.search(r"vision-preview simulated-b \d+ 100% \+3\.\d% Exact", text_of(page))
+    follow(page, "billing")
+    assert re.search(r"credit\.\w+ initech Waiting", text_of(page))
+    owner = browse(demo.console, demo.owner)
+    load(owner, "webhook?name=billing")
+    press(owner, "Send again")
+    assert "will be sent again" in text_of(owner)
 
 
 def test_the_keyboard_reaches_the_chart_and_the_menus(demo, browse):
