@@ -1,10 +1,10 @@
-"""Everything that an interview shows about one model on one server. No I/O."""
+"""Everything that the samples show about one model on one server. No I/O."""
 
 from collections.abc import Iterator
 
 from proxy.check.findings import Finding, ok, problem, warning
-from proxy.check.interview import CAP, COMPLETIONS, EMBEDDINGS, Interview
 from proxy.check.sample import Sample
+from proxy.check.sampling import CAP, COMPLETIONS, EMBEDDINGS, Samples
 from proxy.check.usage import judge_usage
 from proxy.config import Upstream
 from proxy.usage import Source
@@ -12,29 +12,29 @@ from proxy.usage import Source
 TOLERANCE = 0.05  # a template may differ by a token or two, as in a date or a BOS
 
 
-def diagnose(interview: Interview, settings: Upstream, model: str, configured: bool, loaded: bool) -> list[Finding]:
+def diagnose(samples: Samples, settings: Upstream, model: str, configured: bool, loaded: bool) -> list[Finding]:
     """`configured` and `loaded` are of the model's tokenizer."""
-    usage = judge_usage(interview, settings)
+    usage = judge_usage(samples, settings)
     if configured and not loaded:
         tokenizer = warning("Its tokenizer was not compared, because the tokenizers did not load.")
     else:
-        tokenizer = _tokenizer(interview, f"`models.{model}.tokenizer`", configured, usage.needs_recounts)
-    return [*_route(interview), *usage.findings, *_caps(interview), tokenizer]
+        tokenizer = _tokenizer(samples, f"`models.{model}.tokenizer`", configured, usage.needs_recounts)
+    return [*_route(samples), *usage.findings, *_caps(samples), tokenizer]
 
 
-def _route(interview: Interview) -> Iterator[Finding]:
-    if interview.route in (COMPLETIONS, EMBEDDINGS):
-        yield ok(f"It does not chat, and answers on {interview.route}.")
-    if interview.whole and not interview.whole.answered:
-        yield problem(f"It streams, but fails the same request without a stream ({interview.whole.complaint}).")
+def _route(samples: Samples) -> Iterator[Finding]:
+    if samples.route in (COMPLETIONS, EMBEDDINGS):
+        yield ok(f"It does not chat, and answers on {samples.route}.")
+    if samples.whole and not samples.whole.answered:
+        yield problem(f"It streams, but fails the same request without a stream ({samples.whole.complaint}).")
 
 
-def _caps(interview: Interview) -> Iterator[Finding]:
-    if interview.route == EMBEDDINGS:
+def _caps(samples: Samples) -> Iterator[Finding]:
+    if samples.route == EMBEDDINGS:
         return
-    yield _cap(interview.first, "max_tokens", "Streams are still cut at a quota, but a non-stream can overrun one.")
-    if interview.newer_cap:
-        yield _cap(interview.newer_cap, "max_completion_tokens", "A client that wants a cap must send max_tokens.")
+    yield _cap(samples.first, "max_tokens", "Streams are still cut at a quota, but a non-stream can overrun one.")
+    if samples.newer_cap:
+        yield _cap(samples.newer_cap, "max_completion_tokens", "A client that wants a cap must send max_tokens.")
 
 
 def _cap(sample: Sample, name: str, consequence: str) -> Finding:
@@ -47,8 +47,8 @@ def _cap(sample: Sample, name: str, consequence: str) -> Finding:
     return warning(f"Its answer was too short to show whether it honours {name}.")
 
 
-def _tokenizer(interview: Interview, key: str, configured: bool, needs_recounts: bool) -> Finding:
-    ours, theirs = interview.our_prompt, _reported_prompt(interview) or interview.servers_prompt
+def _tokenizer(samples: Samples, key: str, configured: bool, needs_recounts: bool) -> Finding:
+    ours, theirs = samples.our_prompt, _reported_prompt(samples) or samples.servers_prompt
     if ours is None or ours.source is Source.ESTIMATE:
         cause = "The configured tokenizer cannot template a chat" if configured else "No tokenizer is configured"
         text = f"{cause}, and the server has no tokenize route that the proxy can use."
@@ -57,7 +57,7 @@ def _tokenizer(interview: Interview, key: str, configured: bool, needs_recounts:
             return problem(f"{text} Bills would be estimates.", advice)
         return warning(f"{text} A stream that is cut short is billed by estimate.", advice)
     whose = "The configured tokenizer" if configured else "Its own tokenize route"
-    if not configured and not _reported_prompt(interview):
+    if not configured and not _reported_prompt(samples):
         return ok("Recounts use its own tokenize route.")
     if theirs is None:
         return ok("Recounts use the configured tokenizer. The server gives no count to compare it with.")
@@ -68,7 +68,7 @@ def _tokenizer(interview: Interview, key: str, configured: bool, needs_recounts:
     return (warning if abs(ours.total - theirs) <= theirs * TOLERANCE else problem)(text, advice)
 
 
-def _reported_prompt(interview: Interview) -> int | None:
+def _reported_prompt(samples: Samples) -> int | None:
     """The largest, since some servers leave out what they had cached."""
-    samples = (interview.first, interview.asked, interview.whole)
-    return max((sample.final.prompt for sample in samples if sample and sample.final), default=0) or None
+    answers = (samples.first, samples.asked, samples.whole)
+    return max((sample.final.prompt for sample in answers if sample and sample.final), default=0) or None

@@ -1,4 +1,4 @@
-"""One upstream: whether it is there, what it serves, and an interview for each of its models."""
+"""One upstream: whether it is there, what it serves, and sample requests to each of its models."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from proxy.catalog.profiles import UNKNOWN
 from proxy.catalog.tags import spellings, untagged
 from proxy.check.diagnosis import diagnose
 from proxy.check.findings import Finding, Section, ok, problem, warning
-from proxy.check.interview import Interviewer
 from proxy.check.sample import Sample
+from proxy.check.sampling import Sampler
 from proxy.counting import Counter
 from proxy.refusal import Refusal
 from proxy.upstreams import Pool, Upstream
@@ -39,7 +39,7 @@ class ServerCheck:
         for model in self._choose_models(server.findings):
             sections.append(Section(f"Model {model} on {upstream.name}", []))
             try:
-                sections[-1].findings.extend(await self._interview(model))
+                sections[-1].findings.extend(await self._check_model(model))
             except Refusal as refusal:
                 advice = "If it is only busy, or loading the model, raise --timeout." if refusal.status == 504 else ""
                 sections[-1].findings.append(problem(refusal.message, advice))
@@ -80,20 +80,18 @@ class ServerCheck:
             findings.append(warning(f"Not tried: {_some(skipped)}.", "Choose models with --model."))
         return upstream.models[:most]
 
-    async def _interview(self, model: str) -> list[Finding]:
+    async def _check_model(self, model: str) -> list[Finding]:
         upstream = self.upstream
         resolution = self.pool.catalog.resolve(model)
         model, counted_as = resolution.sent_name, resolution.model.counted_as
         if upstream.profile.tags_names and model not in self.pool.config.models:
             model = untagged(model)  # as clients name it
-        interviewer = Interviewer(
-            self.pool, upstream, model, counted_as, self.credentials or {}, self.counter, self.seconds
-        )
-        interview = await interviewer.interview()
-        first = interview.first
+        sampler = Sampler(self.pool, upstream, model, counted_as, self.credentials or {}, self.counter, self.seconds)
+        samples = await sampler.collect()
+        first = samples.first
         if first.answered:
             configured = resolution.model.settings.tokenizer is not None
-            return diagnose(interview, upstream.settings, model, configured, self.counter.has_tokenizer(counted_as))
+            return diagnose(samples, upstream.settings, model, configured, self.counter.has_tokenizer(counted_as))
         if first.status in _DENIED:
             return [self._denied(first)]
         if not upstream.model_list or not _among(model, list(upstream.model_list.entries)):

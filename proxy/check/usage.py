@@ -1,11 +1,11 @@
-"""How a server reports usage, judged from an interview. No I/O."""
+"""How a server reports usage, judged from the samples. No I/O."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.check.findings import Finding, ok, problem, warning
-from proxy.check.interview import CAP, EMBEDDINGS, Interview
 from proxy.check.sample import Claim, Sample
+from proxy.check.sampling import CAP, EMBEDDINGS, Samples
 from proxy.config import Upstream
 from proxy.upstreams.injection import rejects_options
 
@@ -19,31 +19,31 @@ class UsageReport(NamedTuple):
     needs_recounts: bool  # whole answers, not only those cut short, will be billed by the proxy's count
 
 
-def judge_usage(interview: Interview, settings: Upstream) -> UsageReport:
-    billed = _billed_samples(interview, settings)
+def judge_usage(samples: Samples, settings: Upstream) -> UsageReport:
+    billed = _billed_samples(samples, settings)
     flaws: dict[str, list[str]] = {}
     for where, sample in billed.items():
         if flaw := _flaw(sample):
             flaws.setdefault(flaw, []).append(where)
-    findings = [] if interview.route == EMBEDDINGS else [*_asking(interview, settings), *_running(interview)]
+    findings = [] if samples.route == EMBEDDINGS else [*_asking(samples, settings), *_running(samples)]
     for flaw, places in flaws.items():
         if (flaw, places) != (_NO_USAGE, ["streams"]) or _NEVER not in findings:
             findings.append(warning(flaw.format(_listed(places)), _RECOUNTED))
     if sound := [where for where, sample in billed.items() if not _flaw(sample)]:
         findings.append(ok(f"Its counts are believable in {_listed(sound)}."))
-    if not flaws and _counts_one_choice(interview.pair):
+    if not flaws and _counts_one_choice(samples.pair):
         findings.append(warning("With n = 2 and no stream, it counts only one of the choices.", _RECOUNTED))
     return UsageReport(findings, bool(flaws))
 
 
-def _billed_samples(interview: Interview, settings: Upstream) -> dict[str, Sample]:
+def _billed_samples(samples: Samples, settings: Upstream) -> dict[str, Sample]:
     """The answers that the proxy would be billing from."""
-    if interview.route == EMBEDDINGS:
-        return {"embeddings": interview.first}
-    injected = [interview.continuous, interview.asked] if settings.inject_usage else []
-    stream = next(sample for sample in (*injected, interview.first) if sample and sample.answered)
-    samples = {"streams": stream, "non-streams": interview.whole, "/v1/completions": interview.completion}
-    return {where: sample for where, sample in samples.items() if sample and sample.answered and not sample.cut}
+    if samples.route == EMBEDDINGS:
+        return {"embeddings": samples.first}
+    injected = [samples.continuous, samples.asked] if settings.inject_usage else []
+    stream = next(sample for sample in (*injected, samples.first) if sample and sample.answered)
+    places = {"streams": stream, "non-streams": samples.whole, "/v1/completions": samples.completion}
+    return {where: sample for where, sample in places.items() if sample and sample.answered and not sample.cut}
 
 
 def _flaw(sample: Sample) -> str | None:
@@ -70,8 +70,8 @@ def _counts_one_choice(pair: Sample | None) -> bool:
     return bool(pair and pair.finishes == ["length"] * 2 and pair.final and pair.final.completion <= CAP)
 
 
-def _asking(interview: Interview, settings: Upstream) -> Iterator[Finding]:
-    plain, asked, continuous = interview.first, interview.asked, interview.continuous
+def _asking(samples: Samples, settings: Upstream) -> Iterator[Finding]:
+    plain, asked, continuous = samples.first, samples.asked, samples.continuous
     if not plain.streamed:
         yield warning("It answers a request for a stream with one whole body.")
     elif asked and not asked.answered:
@@ -99,14 +99,14 @@ def _rejection(sample: Sample, option: str, key: str, sent: bool) -> Finding:
     return problem(text, f"Its error does not name the option, so streams would fail. Set `{key}: false` on it.")
 
 
-def _running(interview: Interview) -> Iterator[Finding]:
-    asked = interview.asked
+def _running(samples: Samples) -> Iterator[Finding]:
+    asked = samples.asked
     if asked and len(asked.claims) >= max(asked.pieces, 3):
         yield warning(
             "It puts usage on every chunk, although only include_usage was set.",
             "The proxy bills the last one, not their sum, and a client sees one.",
         )
-    stream = next((sample for sample in (interview.continuous, asked) if sample and len(sample.claims) > 2), None)
+    stream = next((sample for sample in (samples.continuous, asked) if sample and len(sample.claims) > 2), None)
     if stream is None or not any(claim.prompt or claim.completion for claim in stream.claims):
         return
     running = [claim for claim in stream.claims[:-1] if claim.pieces]

@@ -12,10 +12,10 @@ from proxy.relay.forward import forward
 from proxy.relay.incoming import read_body
 from proxy.services import Services
 from proxy.wire import jsontext
+from proxy.wire.abridged import AbridgedBody
 from proxy.wire.bounds import require_few_values
 from proxy.wire.call import LARGE_BODY_BYTES
 from proxy.wire.fields import Fields
-from proxy.wire.hollow import Hollowed
 
 
 async def tokens(request: web.BaseRequest, caller: Caller, services: Services) -> web.StreamResponse:
@@ -69,4 +69,4 @@ def _fields(body: bytes) -> Fields:
     if len(body) <= LARGE_BODY_BYTES:
         return Fields(body)
     require_few_values(body)
-    return Fields(body, Hollowed(body))
+    return Fields(body, AbridgedBody(body))

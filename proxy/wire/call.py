@@ -10,12 +10,12 @@ from proxy.policy import CACHE_SALT, Policy
 from proxy.prompt import OPENING_CHARACTERS, Prompt
 from proxy.usage import Usage
 from proxy.wire import jsontext
+from proxy.wire.abridged import AbridgedBody
 from proxy.wire.adapters import read_adapters
 from proxy.wire.bounds import require_few_values
 from proxy.wire.edits import edit_fields
 from proxy.wire.fields import Fields
 from proxy.wire.framing import Framer
-from proxy.wire.hollow import Hollowed
 from proxy.wire.jsontext import Piece
 from proxy.wire.pretokenized import ids_beside
 from proxy.wire.stream import Stream
@@ -104,10 +104,10 @@ class JsonCall(Call):
     @classmethod
     def inspect(cls, body: bytes, content_type: str, policy: Policy | None = None) -> Self:
         if len(body) > LARGE_BODY_BYTES:
-            hollowed = Hollowed(body)
-            require_few_values(hollowed.skeleton)
-            call = cls._under(policy, Fields(body, hollowed))
-            if not hollowed.hides_text:
+            abridged = AbridgedBody(body)
+            require_few_values(abridged.skeleton)
+            call = cls._under(policy, Fields(body, abridged))
+            if not abridged.hides_text:
                 return call
             require_few_values(body)
         return cls._under(policy, Fields(body))

@@ -14,8 +14,8 @@ from msgspec import Raw
 from proxy.prompt import Media
 from proxy.refusal import Refusal, bad_request
 from proxy.wire import jsontext
+from proxy.wire.abridged import KEPT_BYTES, MARK, AbridgedBody
 from proxy.wire.bounds import require_at_most
-from proxy.wire.hollow import KEPT_BYTES, MARK, Hollowed
 from proxy.wire.jsontext import Malformed, Piece
 
 MAX_KEYS = 1024
@@ -29,11 +29,11 @@ T = TypeVar("T")
 class Fields:
     """One JSON object of a request. Every reader answers None for a key that is absent or null."""
 
-    def __init__(self, body: bytes, hollowed: Hollowed | None = None, path: str = "") -> None:
+    def __init__(self, body: bytes, abridged: AbridgedBody | None = None, path: str = "") -> None:
         self._body = body
-        self._hollowed = hollowed
+        self._abridged = abridged
         self._path = path
-        text = hollowed.skeleton if hollowed else body
+        text = abridged.skeleton if abridged else body
         subject = f"'{path[:-1]}'" if path else "The request body"
         try:
             self._members = jsontext.members(text)
@@ -165,10 +165,10 @@ class Fields:
         start = source.find(",", 0, 256) + 1 if source.startswith("data:") else 0
         if not start and ":" in source[:16]:
             return Media(kind)
-        length = self._hollowed.full_length(source) if self._hollowed else len(source)
+        length = self._abridged.full_length(source) if self._abridged else len(source)
         try:
             if kind == "audio":
-                sound = base64.b64decode((self._hollowed.full_text(source) if self._hollowed else source)[start:])
+                sound = base64.b64decode((self._abridged.full_text(source) if self._abridged else source)[start:])
                 return Media(kind, len(sound), sound)
             encoded = "".join(source[start : KEPT_BYTES + len(MARK)].partition(MARK)[0].split())
             head = base64.b64decode(encoded[: len(encoded) // 4 * 4])
@@ -181,7 +181,7 @@ class Fields:
         if not (changes or self._changed):
             return [self._body]
         text = jsontext.assemble(self._members, changes)
-        return self._hollowed.refill(text) if self._hollowed else [text]
+        return self._abridged.refill(text) if self._abridged else [text]
 
     def wrong_type(self, key: str, expected: str) -> Refusal:
         return bad_request(f"'{self._path}{key}' must be {expected}.", self._path + key)

@@ -14,11 +14,11 @@ from proxy.prompt import Prompt
 from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
+from proxy.wire.autodetect import AutodetectStream
 from proxy.wire.bounds import require_at_most
 from proxy.wire.call import JsonCall
 from proxy.wire.counts import filled, read_counts
 from proxy.wire.dialects import OPENAI, broken_stream
-from proxy.wire.either import EitherStream
 from proxy.wire.fields import MAX_KEYS, Fields
 from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer, is_error_line
@@ -140,7 +140,7 @@ class EitherCompletions(Completions):
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         chunks = super().open_stream(framer, injected, usage_on_finish)
-        return EitherStream(chunks, ResultStream(framer, self._layout), lambda first: "choices" not in first)
+        return AutodetectStream(chunks, ResultStream(framer, self._layout), lambda first: "choices" not in first)
 
     def read(self, answer: bytes) -> Evidence:
         return super().read(answer) if "choices" in jsontext.readable_members(answer) else self._layout.read(answer)

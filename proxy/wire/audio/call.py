@@ -13,9 +13,9 @@ from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
 from proxy.wire.audio.form import Form
 from proxy.wire.audio.transcript import TranscriptStream, read_report, with_billed_usage
+from proxy.wire.autodetect import AutodetectStream
 from proxy.wire.call import Call
 from proxy.wire.edits import form_edits
-from proxy.wire.either import EitherStream
 from proxy.wire.fields import MAX_MODEL_NAME
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import Piece, utf8
@@ -72,7 +72,7 @@ class Transcription(Call):
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         envelope = {"id": "", "object": "transcription.chunk", "created": 0, "model": self.model}
         vllm_chunks = ChunkStream(framer, self._view, envelope, 1, None)
-        return EitherStream(TranscriptStream(framer), vllm_chunks, lambda first: "choices" in first)
+        return AutodetectStream(TranscriptStream(framer), vllm_chunks, lambda first: "choices" in first)
 
     def read(self, answer: bytes) -> Evidence:
         document = jsontext.load_object(answer)

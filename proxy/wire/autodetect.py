@@ -9,7 +9,7 @@ from proxy.wire import jsontext
 from proxy.wire.stream import Stream
 
 
-class EitherStream(Stream):
+class AutodetectStream(Stream):
     """Reads as `usual`, unless `is_other` says so of that first event. Both have the same framer."""
 
     def __init__(self, usual: Stream, other: Stream, is_other: Callable[[dict[str, Any]], bool]) -> None:

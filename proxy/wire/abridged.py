@@ -15,7 +15,7 @@ _BASE64_START = re.compile(rb'"(?:data:[\w/+.;=-]{0,200},)?[A-Za-z0-9+/]{1024}')
 MARK = f"~{secrets.token_hex(12)}~"  # no client can know it
 
 
-class Hollowed:
+class AbridgedBody:
     """`skeleton` is the body with a numbered mark in place of each hole."""
 
     def __init__(self, body: bytes) -> None:

@@ -43,7 +43,7 @@ _NOT_ABOUT_THE_ROUTE = (401, 403, 429, 502, 503, 504)
 
 
 @dataclass
-class Interview:
+class Samples:
     """A sample is None if its question was not put."""
 
     route: str
@@ -59,7 +59,7 @@ class Interview:
 
 
 @dataclass
-class Interviewer:
+class Sampler:
     pool: Pool
     upstream: Upstream
     model: str
@@ -68,46 +68,46 @@ class Interviewer:
     counter: Counter
     seconds: float
 
-    async def interview(self) -> Interview:
+    async def collect(self) -> Samples:
         """Raises Refusal if the server stops answering."""
-        interview = await self._find_route()
-        if not interview.first.answered:
-            return interview
-        if interview.route != EMBEDDINGS:
-            await self._generate(interview)
-        prompt = Prompt(messages=MESSAGES) if interview.route == CHAT else Prompt(inputs=[QUESTION])
+        samples = await self._find_route()
+        if not samples.first.answered:
+            return samples
+        if samples.route != EMBEDDINGS:
+            await self._generate(samples)
+        prompt = Prompt(messages=MESSAGES) if samples.route == CHAT else Prompt(inputs=[QUESTION])
         prompt.text_bytes = len(QUESTION.encode())
         server = tokenizer_of(self.upstream, self.model, self.credentials)
         # A configured tokenizer is to be compared with the server, so it counts first and alone.
         habits = replace(self.upstream.profile, counts_own_prompts=False, shows_vocabulary=False)
-        interview.our_prompt = await self.counter.prompt(self.counted_as, prompt, server, profile=habits)
+        samples.our_prompt = await self.counter.prompt(self.counted_as, prompt, server, profile=habits)
         if server and (counts := await server.count_prompt(prompt)):
-            interview.servers_prompt = sum(counts)
-        return interview
+            samples.servers_prompt = sum(counts)
+        return samples
 
-    async def _find_route(self) -> Interview:
-        chat = Interview(CHAT, await self._ask(CHAT, stream=True, max_tokens=CAP))
+    async def _find_route(self) -> Samples:
+        chat = Samples(CHAT, await self._ask(CHAT, stream=True, max_tokens=CAP))
         if chat.first.answered or chat.first.status in _NOT_ABOUT_THE_ROUTE:
             return chat
         if (sample := await self._ask(COMPLETIONS, stream=True, max_tokens=CAP)).answered:
-            return Interview(COMPLETIONS, sample)
+            return Samples(COMPLETIONS, sample)
         if (sample := await self._ask(EMBEDDINGS)).answered:
-            return Interview(EMBEDDINGS, sample)
+            return Samples(EMBEDDINGS, sample)
         return chat
 
-    async def _generate(self, interview: Interview) -> None:
-        route, options = interview.route, {"include_usage": True}
-        interview.asked = await self._ask(route, stream=True, max_tokens=CAP, stream_options=options)
-        if interview.asked.answered and self.upstream.wanted_level is Level.CONTINUOUS:
+    async def _generate(self, samples: Samples) -> None:
+        route, options = samples.route, {"include_usage": True}
+        samples.asked = await self._ask(route, stream=True, max_tokens=CAP, stream_options=options)
+        if samples.asked.answered and self.upstream.wanted_level is Level.CONTINUOUS:
             options["continuous_usage_stats"] = True
-            interview.continuous = await self._ask(route, stream=True, max_tokens=CAP, stream_options=options)
+            samples.continuous = await self._ask(route, stream=True, max_tokens=CAP, stream_options=options)
         if route == CHAT:
-            interview.newer_cap = await self._ask(route, stream=True, max_completion_tokens=CAP)
-        if not interview.first.cut:
-            interview.whole = await self._ask(route, max_tokens=CAP)
-            interview.pair = await self._ask(route, max_tokens=CAP, n=2, temperature=1)
-        if route == CHAT and interview.first.pieces <= CAP:
-            interview.completion = await self._ask(COMPLETIONS, max_tokens=CAP)
+            samples.newer_cap = await self._ask(route, stream=True, max_completion_tokens=CAP)
+        if not samples.first.cut:
+            samples.whole = await self._ask(route, max_tokens=CAP)
+            samples.pair = await self._ask(route, max_tokens=CAP, n=2, temperature=1)
+        if route == CHAT and samples.first.pieces <= CAP:
+            samples.completion = await self._ask(COMPLETIONS, max_tokens=CAP)
 
     async def _ask(self, route: str, **fields: Any) -> Sample:
         steady = {} if route == EMBEDDINGS else {"temperature": 0}
