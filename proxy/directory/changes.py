@@ -133,12 +133,20 @@ def copy(batch: Batch, db: Database) -> bool:
 
 
 def move(source: Database, target: Database) -> None:
-    """Everything, into a database that has had no change yet."""
+    """Entries, the audit log and last uses, into a database that has had no change yet."""
     target.rows("DELETE FROM directory_key_uses")
     for table in _TABLES:
         for row in source.rows(f"SELECT * FROM {table}"):
             _insert(target, table, row)
     _put(target, [], head(source))
+
+
+def copy_outbox(source: Database, target: Database) -> bool:
+    """Events that are yet to be sent, and those that must not be sent again. False if there are none."""
+    rows = source.rows("SELECT * FROM webhook_deliveries ORDER BY webhook, event_id")
+    for row in rows:
+        _insert(target, "webhook_deliveries", row, "ON CONFLICT DO NOTHING")
+    return bool(rows)
 
 
 def _put(db: Database, rows: list[Row], position: Position) -> None:
@@ -147,8 +155,8 @@ def _put(db: Database, rows: list[Row], position: Position) -> None:
     db.rows("UPDATE directory_state SET revision = ?, change_id = ?", position)
 
 
-def _insert(db: Database, table: str, row: Row) -> None:
-    db.rows(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+def _insert(db: Database, table: str, row: Row, rest: str = "") -> None:
+    db.rows(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))}) {rest}", row)
 
 
 def _json(value: object) -> str:

@@ -103,6 +103,7 @@ class Follower:
         if not self._file_is_checked:
             if self._file.exists():
                 self._move_file_to_postgres()
+                self._move_outbox_to_postgres()
             self._file_is_checked = True
 
     def _move_file_to_postgres(self) -> None:
@@ -120,6 +121,14 @@ class Follower:
                 return
             changes.move(source, self._db)
         log.info("the directory has been copied from %s to PostgreSQL", self._file)
+
+    def _move_outbox_to_postgres(self) -> None:
+        with closing(SqliteDatabase(self._file)) as source:
+            with source.transaction(None, read_only=True), self._db.transaction(_LONG_SECONDS):
+                if not changes.copy_outbox(source, self._db):
+                    return
+            with source.transaction(None):  # or they would come back once PostgreSQL has pruned them
+                source.rows("DELETE FROM webhook_deliveries")
 
 
 def _everything_in(db: Database) -> Batch | None:
