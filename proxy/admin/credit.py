@@ -1,5 +1,6 @@
 """Credit. A grant is never changed: a refund or a correction is one more grant, with a negative amount."""
 
+import asyncio
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -61,9 +62,13 @@ async def get_balance(session: Session, name: str, ledger: Ledger) -> BalanceVie
 async def list_balances(session: Session, query: Paging, ledger: Ledger) -> Page[BalanceView]:
     """List the balances of the tenants that have had credit, by name."""
     session.require_admin()
-    names = next_names({each.tenant for each in session.directory.entries.all(StoredGrant)}, query)
+    directory = session.directory
+    names = await asyncio.to_thread(lambda: next_names({g.tenant for g in directory.entries.all(StoredGrant)}, query))
     spent = await ledger.credit_spent(session.caller.tenant, names) if names else {}
-    views = [balance_view(session.directory, name, spent.get(name, {})) for name in names]
+    views = []
+    for name in names:
+        views.append(balance_view(session.directory, name, spent.get(name, {})))
+        await asyncio.sleep(0)  # a page of a thousand must not hold up streams
     return page_of(views, query.limit, lambda view: view.tenant)
 
 

@@ -4,6 +4,7 @@ A key with `manages_keys` may make, rotate and revoke its own tenant's. What it 
 """
 
 import asyncio
+import dataclasses
 import math
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -17,7 +18,7 @@ from proxy.admin.views import Page, Paging, Seconds, Source, checked, merged, pa
 from proxy.config import KeyTerms, Limits, Section, as_written, read_section
 from proxy.config.parameters import Sha256
 from proxy.config.values import AS_LIST, SecondsOrZero
-from proxy.directory import Change, Directory, fingerprint
+from proxy.directory import Author, Change, Directory, fingerprint
 from proxy.directory.credentials import digest_of, new_key
 from proxy.directory.entries import Revocation, StoredKey
 from proxy.refusal import bad_request
@@ -139,7 +140,9 @@ async def revoke_key(session: Session, name: str, id: str) -> KeyView:
         _terms(directory, name, id)
         return revocation_of(directory, name, id)
 
-    await session.commit_own(decide)
+    # Without an Idempotency-Key, for which each repeat would add to the audit log. A repeat changes nothing anyway.
+    author = Author(session.author.id, session.author.name)
+    await dataclasses.replace(session, author=author).commit_own(decide)
     return await get_key(session, name, id)
 
 

@@ -15,6 +15,7 @@ from proxy.admin.views import (
     merged,
     next_names,
     page_of,
+    require_usable,
     settings_in,
 )
 from proxy.config import Plan, as_written
@@ -45,13 +46,15 @@ async def get_plan(session: Session, name: str) -> PlanView:
 
 async def put_plan(session: Session, name: str, body: Annotated[dict[str, Any], Plan]) -> PlanView:
     """Make a plan or replace it, for all of its tenants at once."""
-    return await _edit(session.editing(name, body), name, lambda _: settings_in(body, PlanView), may_create=True)
+    return await _edit(session.editing(name, body), name, lambda _: settings_in(body, PlanView, name), may_create=True)
 
 
 async def patch_plan(session: Session, name: str, body: Annotated[dict[str, Any], Plan]) -> PlanView:
     """Change a part of a plan, with a JSON merge patch."""
     session = session.editing(name, body)
-    return await _edit(session, name, lambda settings: merged(settings, settings_in(body, PlanView)), may_create=False)
+    return await _edit(
+        session, name, lambda settings: merged(settings, settings_in(body, PlanView, name)), may_create=False
+    )
 
 
 async def delete_plan(session: Session, name: str) -> Deleted:
@@ -73,6 +76,7 @@ async def _edit(
     session: Session, name: str, edit: Callable[[dict[str, Any]], dict[str, Any]], *, may_create: bool
 ) -> PlanView:
     def decide(directory: Directory) -> Change:
+        require_usable(name)
         old = _stored(directory, name)
         if old is None and not may_create:
             raise not_found("plan", name)

@@ -20,6 +20,7 @@ from proxy.admin.views import (
     etag_of,
     merged,
     page_of,
+    require_usable,
     settings_in,
 )
 from proxy.config import TenantTerms, as_written
@@ -68,13 +69,13 @@ async def get_tenant(session: Session, name: str) -> TenantView:
 async def put_tenant(session: Session, name: str, body: Annotated[dict[str, Any], TenantTerms]) -> TenantView:
     """Make a tenant, or replace its settings. Its keys and credit stay."""
     session = session.editing(name, body)
-    return await edit_tenant(session, name, lambda _: settings_in(body, TenantView), may_create=True)
+    return await edit_tenant(session, name, lambda _: settings_in(body, TenantView, name), may_create=True)
 
 
 async def patch_tenant(session: Session, name: str, body: Annotated[dict[str, Any], TenantTerms]) -> TenantView:
     """Change some of a tenant's settings, with a JSON merge patch."""
     session = session.editing(name, body)
-    return await edit_tenant(session, name, lambda settings: merged(settings, settings_in(body, TenantView)))
+    return await edit_tenant(session, name, lambda settings: merged(settings, settings_in(body, TenantView, name)))
 
 
 async def suspend_tenant(session: Session, name: str) -> TenantView:
@@ -162,6 +163,7 @@ def _require_room_for(directory: Directory, name: str) -> None:
     if directory.config.tenants is None:
         advice = "Write `tenants: {}` there first; from then on only known keys are admitted."
         raise conflict("no_tenants_section", f"The config file has no `tenants`, so it admits everyone. {advice}")
+    require_usable(name)
     if name == ADMIN or name.startswith("sk-"):
         raise bad_request(f"name: cannot be {ADMIN}, or begin with sk- as a key does", "name")
 

@@ -82,8 +82,15 @@ def checked(kind: type[S], written: object) -> S:
         raise bad_request(str(error), error.field or None) from None
 
 
-def settings_in(body: Mapping[str, Any], view: type[Configured]) -> dict[str, Any]:
-    """Without the fields that a view adds, which come back when it is edited and sent."""
+def require_usable(name: str) -> None:
+    if name in (".", ".."):
+        raise bad_request("name: cannot be . or .., which clients drop from a path", "name")
+
+
+def settings_in(body: Mapping[str, Any], view: type[Configured], name: str) -> dict[str, Any]:
+    """Without the fields that a view adds, which come back when it is edited and sent, or copied."""
+    if body.get("name", name) != name and "etag" not in body:
+        raise bad_request("name: is the one in the path, and cannot be changed; a tenant has a display_name", "name")
     added = {*view.__struct_fields__} - {"settings", *view.section.model_fields}
     return {key: value for key, value in body.items() if key not in added}
 

@@ -169,4 +169,4 @@ def _unknown_key(key: str, section: type[Section]) -> str:
         return f"is not a key here; it belongs under {' or '.join(f'`{home}`' for home in homes)}"
     if meant := nearest(key, section.written_keys()):
         return f"is not a known key; did you mean `{meant}`?"
-    return f"is not a known key; check its indentation. The keys here are: {_keys(section)}"
+    return f"is not a known key, or is in the wrong place. The keys here are: {_keys(section)}"

@@ -19,6 +19,7 @@ LARGEST_COUNT = 10**15  # Redis's Lua counts in doubles, which are exact up to 9
 LONGEST_NAME = 256
 
 _EXACT = Context(prec=MAX_PREC)
+_LAST_DAY = date(9999, 12, 27)  # people write 9999-12-31 for never, and a time zone can push that off the calendar
 _CURRENCY_SIGNS = "$€£¥ "
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "million": 10**6, "b": 10**9, "g": 10**9, "billion": 10**9}
 _SECONDS: dict[str, int | Decimal] = {
@@ -219,8 +220,13 @@ def _moment(value: object, days_on: int) -> datetime:
     try:
         if len(written) <= len("2027-01-31"):
             day = date.fromisoformat(written)
-            return datetime.combine(min(day, date(9999, 12, 29)) + timedelta(days=days_on), time())
-        return datetime.fromisoformat(written)
+            return datetime.combine(min(day, _LAST_DAY) + timedelta(days=days_on), time())
+        moment = datetime.fromisoformat(written)
+        return (
+            moment
+            if moment.date() <= _LAST_DAY
+            else datetime.combine(_LAST_DAY + timedelta(days=1), time(), moment.tzinfo)
+        )
     except ValueError:
         raise ValueError("must be a date with the year first, like 2027-01-31 or 2027-01-31T18:00:00Z") from None
 

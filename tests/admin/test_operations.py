@@ -66,6 +66,7 @@ def test_a_patch_merges_and_a_null_removes(manage, name):
         ({"limits": {"tokens_per_minut": 1}}, "limits.tokens_per_minut"),
         ({"limits": {"cost_per_day": ""}}, "limits.cost_per_day"),
         ({"plan": "gold"}, "plan"),
+        ({"name": "renamed"}, "name"),
         ({"keys": ["sk-secret"]}, "keys"),
         ({"suspended": "perhaps"}, "suspended"),
         (b"{'plan': 1}", None),
@@ -85,7 +86,7 @@ def test_bad_input_names_its_field_and_changes_nothing(manage, name, body, field
 
 def test_a_name_may_hold_a_slash_but_no_control_character(manage):
     assert manage("PUT", "tenants/%C3%A4%2Fb%20%25", {})["name"] == "ä/b %"
-    assert {refusal(manage.send("PUT", f"tenants/{bad}", {})) for bad in ("a%00", "%FF", "%20a", "(admin)")} == {
+    assert {refusal(manage.send("PUT", f"tenants/{bad}", {})) for bad in ("a%00", "%FF", "%20a", "(admin)", "..")} == {
         (400, "name")
     }
 

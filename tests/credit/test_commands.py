@@ -31,6 +31,12 @@ def test_credit_is_given_taken_back_and_shown(credit):
     assert (oldest[0], *oldest[3:]) == (grant["id"], "20", "3.5", "0", "2099-02-01", "00:00", "trial")
 
 
+def test_credit_that_expires_at_the_end_of_the_calendar_can_be_shown(credit):
+    credit("add", "acme", "1", "--expires", "9999-12-31T23:59:59-12:00")
+
+    assert "9999-12-28" in credit("history", "acme").stdout
+
+
 def test_a_top_up_with_a_key_counts_once(credit):
     first, again, other = (credit("add", "acme", amount, "--once", "invoice-17") for amount in ("20", "20", "30"))
 

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -216,6 +217,15 @@ async def test_a_key_can_be_revoked_while_its_tenant_is_out_of_the_file(start):
 
     with pytest.raises(Refusal, match="revoked"):
         caller_of(await start(tenants=listed), made.key)
+
+
+async def test_a_tenant_cannot_fill_the_audit_log_by_revoking_one_key_again_and_again(start):
+    owner = await start(tenants={"acme": {"keys": [{"key": "sk-a", "manages_keys": True}, "sk-b"]}})
+    manager, key_id = Session.of(owner.store, caller_of(owner, "sk-a")), caller_of(owner, "sk-b").key_id
+    for form in "123":
+        await keys.revoke_key(replace(manager, author=manager.author.repeatable(form)), "acme", key_id)
+
+    assert len((await audit.list_audit(owner, audit.AuditQuery())).data) == 1
 
 
 def test_tenants_stay_in_order_through_any_edits_and_earlier_states_stand_still():
