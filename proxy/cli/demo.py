@@ -12,8 +12,9 @@ import click
 def command(with_pages: bool) -> None:
     """See it work, with no inference server.
 
-    Runs the real proxy in front of a simulated server that misreports usage in five ways, and shows what the server
-    reported, what was billed and what the client saw. It downloads nothing and leaves no files.
+    Runs the real proxy in front of a simulated server that misreports usage in five ways, and cuts a tool call
+    short. It shows what the server reported, what was billed and what the client saw. It downloads nothing and leaves
+    no files.
     """
     if with_pages:
         from proxy.demo.showroom import serve

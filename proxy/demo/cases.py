@@ -14,6 +14,7 @@ IMAGE_QUESTION = (
     "How many boats can you see in it, please?"
 )
 IMAGE_SIDE = 1400
+TOOLS = [{"type": "function", "function": {"name": "write_file", "parameters": {"type": "object"}}}]
 
 STREAM: Json = {"stream": True}
 WITH_USAGE: Json = {**STREAM, "stream_options": {"include_usage": True}}
@@ -73,5 +74,9 @@ def cases() -> dict[str, list[Case]]:
         "All zeros beside real text (LocalAI)": [
             chat("a chat", "all-zeros"),
             Case("a completion", {"model": "all-zeros", "prompt": QUESTION}),
+        ],
+        "A tool call cut short, whose markup the server never sends": [
+            chat("client leaves", "usage-never", tools=TOOLS, stall_after=9, **WITH_USAGE),
+            chat("max_tokens 30", "usage-never", tools=TOOLS, max_tokens=30, **WITH_USAGE),
         ],
     }

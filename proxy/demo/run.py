@@ -15,7 +15,7 @@ import aiohttp
 from proxy.app import App
 from proxy.config import Address, Config, parse
 from proxy.demo.cases import Case, cases
-from proxy.demo.simulated import Exchange, Json, SimulatedServer
+from proxy.demo.simulated import Exchange, Json, SimulatedServer, has_output
 from proxy.ledger import Reader
 from proxy.server.listener import Listener
 from proxy.server.sockets import address_of, bind
@@ -112,12 +112,12 @@ async def ask(client: aiohttp.ClientSession, server: SimulatedServer, case: Case
 
 
 async def read_stream(response: aiohttp.ClientResponse, hang_up_after: int | None) -> list[Json]:
-    chunks, with_text = [], 0
+    chunks, with_output = [], 0
     async for line in response.content:
         if line.startswith(b"data: {"):
             chunks.append(json.loads(line.removeprefix(b"data: ")))
-            with_text += any(choice["delta"].get("content") for choice in chunks[-1]["choices"])
-            if with_text == hang_up_after:
+            with_output += has_output(chunks[-1])
+            if with_output == hang_up_after:
                 response.close()
                 break
     return chunks

@@ -1,7 +1,7 @@
-"""A SIMULATED inference server. It runs no model: every answer is the same sentence, and a token is a word or a sign.
+"""A SIMULATED inference server. It runs no model: every answer is the same, and a token is a word or a sign.
 
-It speaks vLLM's dialect, /tokenize included. The model's name chooses how it misreports usage (FAULTS). It keeps what
-it really generated beside what it reported, for the last EXCHANGES_KEPT requests.
+It speaks vLLM's dialect, /tokenize included, and calls the first tool if it is given any. The model's name chooses how
+it misreports usage (FAULTS). It keeps what it generated beside what it reported, for the last EXCHANGES_KEPT requests.
 """
 
 import asyncio
@@ -25,7 +25,9 @@ from proxy.usage import Usage
 Json = dict[str, Any]
 
 ANSWER = "This simulated server always gives the same answer."
+ARGUMENTS = '{"path": "notes.txt", "text": "Count every token once."}'
 CONTEXT_WINDOW = 8192
+VOCABULARY = 50_000
 PATCH_PIXELS = 28
 EXCHANGES_KEPT = 1000
 TOKEN = re.compile(r"\s*\w+|\s*[^\w\s]|\s+")
@@ -84,8 +86,16 @@ def prompt_tokens(body: Json) -> list[str]:
     for message in body["messages"]:
         content = message.get("content") or ""
         parts = [{"text": content}] if isinstance(content, str) else content
-        tokens += ["<start>", message["role"], *(token for part in parts for token in part_tokens(part)), "<end>"]
-    return [*tokens, "<start>", "assistant"]
+        tokens += ["<start>", message["role"], *(token for part in parts for token in part_tokens(part))]
+        for call in message.get("tool_calls") or ():
+            tokens += tokenize("".join(written_call(call["function"]["name"], call["function"]["arguments"])))
+        tokens.append("<end>")
+    return [*tokens, "<start>", "assistant"] if body.get("add_generation_prompt", True) else tokens
+
+
+def written_call(name: str, arguments: str) -> tuple[str, str, str]:
+    """As the model writes it. The server's parser passes on only the name and the arguments."""
+    return f'<tool_call>{{"name": "{name}", "arguments":', f" {arguments}", "}</tool_call>"
 
 
 def part_tokens(part: Json) -> list[str]:
@@ -97,8 +107,30 @@ def part_tokens(part: Json) -> list[str]:
     return ["<patch>"] * min(patches, CONTEXT_WINDOW)
 
 
+def text_deltas() -> list[Json]:
+    return [{"content": token} for token in tokenize(ANSWER)]
+
+
+def call_deltas(name: str) -> list[Json]:
+    """What is sent for each token of a call: nothing for most of the markup."""
+    before, arguments, after = map(tokenize, written_call(name, ARGUMENTS))
+    arguments[0] = arguments[0].lstrip()
+    opening = {"id": "call_1", "type": "function", "function": {"name": name, "arguments": ""}}
+    pieces = [opening, *({"function": {"arguments": token}} for token in arguments)]
+    return [
+        *({} for _ in before[1:]),
+        *({"tool_calls": [{"index": 0, **each}]} for each in pieces),
+        *({} for _ in after),
+    ]
+
+
+def has_output(chunk: Json) -> bool:
+    deltas = (choice.get("delta") or {"content": choice.get("text")} for choice in chunk["choices"])
+    return any(delta.get("content") or delta.get("tool_calls") for delta in deltas)
+
+
 class Answer:
-    """One request's answer. `"stall_after": N` in a stream's request makes it hang after N tokens."""
+    """One request's answer. `"stall_after": N` in a stream's request makes it hang after N chunks of output."""
 
     def __init__(self, body: Json, fault: Fault) -> None:
         self.body = body
@@ -106,15 +138,20 @@ class Answer:
         self.fault = fault
         self.exchange = Exchange(Usage(len(prompt_tokens(body))))
         self.choices = range(body.get("n") or 1)
-        whole = [*tokenize(ANSWER), ""]  # the end token is counted, and has no text
-        self.tokens = whole[: body.get("max_completion_tokens") or body.get("max_tokens")]
-        self.finish_reason = "stop" if self.tokens == whole else "length"
+        self.tool = body["tools"][0]["function"]["name"] if body.get("tools") else None
+        whole = [*(call_deltas(self.tool) if self.tool else text_deltas()), {"content": ""}]  # and the end token
+        self.deltas = whole[: body.get("max_completion_tokens") or body.get("max_tokens")]
+        self.finish_reason = ("tool_calls" if self.tool else "stop") if self.deltas == whole else "length"
         self.created = int(time.time())
 
     def whole(self) -> Json:
-        self._generate(len(self.tokens) * len(self.choices))
-        text = "".join(self.tokens)
-        content = {"message": {"role": "assistant", "content": text}} if self.chat else {"text": text}
+        self._generate(len(self.deltas) * len(self.choices))
+        text = "".join(delta.get("content", "") for delta in self.deltas)
+        message: Json = {"role": "assistant", "content": text}
+        if pieces := [call for delta in self.deltas for call in delta.get("tool_calls", ())]:
+            arguments = "".join(piece["function"]["arguments"] for piece in pieces)
+            message["tool_calls"] = [pieces[0] | {"function": {"name": self.tool, "arguments": arguments}}]
+        content = {"message": message} if self.chat else {"text": text}
         choices = [{"index": index, **content, "finish_reason": self.finish_reason} for index in self.choices]
         return self._document("chat.completion", choices, self.fault.final, self.exchange.generated)
 
@@ -122,15 +159,16 @@ class Answer:
         options = self.body.get("stream_options") or {}
         asked = options.get("include_usage")
         runs = asked and (self.fault.runs_unasked or options.get("continuous_usage_stats"))
-        for length in range(0 if self.chat else 1, len(self.tokens) + 1):
-            delta = {"content": self.tokens[length - 1]} if length else {"role": "assistant", "content": ""}
+        for length in range(0 if self.chat else 1, len(self.deltas) + 1):
+            delta = self.deltas[length - 1] if length else {"role": "assistant", "content": ""}
             content: Json = {"delta": delta} if self.chat else {"text": delta["content"]}
-            content["finish_reason"] = self.finish_reason if length == len(self.tokens) else None
+            content["finish_reason"] = self.finish_reason if length == len(self.deltas) else None
             for index in self.choices:
                 self._generate(1 if length else 0)
                 so_far = Usage(self.exchange.generated.prompt_tokens, length)
                 tell = self.fault.running if runs else None
-                yield self._document("chat.completion.chunk", [{"index": index, **content}], tell, so_far)
+                if delta or content["finish_reason"]:
+                    yield self._document("chat.completion.chunk", [{"index": index, **content}], tell, so_far)
         if asked and self.fault.final:
             yield self._document("chat.completion.chunk", [], self.fault.final, self.exchange.generated)
 
@@ -157,6 +195,7 @@ class Answer:
 class SimulatedServer:
     def __init__(self, models: Mapping[str, Fault] = FAULTS) -> None:
         self._faults = models
+        self._vocabulary: dict[int, str] = {}
         self.exchanges: deque[Exchange] = deque(maxlen=EXCHANGES_KEPT)
 
     @asynccontextmanager
@@ -166,6 +205,7 @@ class SimulatedServer:
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
@@ -193,16 +233,24 @@ class SimulatedServer:
             return web.json_response(answer.whole())
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
+        with_output = 0
         for chunk in answer.chunks():
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
-            if answer.exchange.generated.completion_tokens == body.get("stall_after"):
+            with_output += has_output(chunk)
+            if with_output == body.get("stall_after"):
                 await asyncio.Event().wait()
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        ids = [zlib.crc32(token.encode()) % 50_000 for token in prompt_tokens(await request.json())]
+        tokens = prompt_tokens(await request.json())
+        ids = [zlib.crc32(token.encode()) % VOCABULARY for token in tokens]
+        self._vocabulary.update(zip(ids, tokens, strict=True))
         return web.json_response({"count": len(ids), "max_model_len": CONTEXT_WINDOW, "tokens": ids})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        ids = (await request.json())["tokens"]
+        return web.json_response({"prompt": "".join(map(self._vocabulary.__getitem__, ids))})
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {"object": "model", "owned_by": "vllm", "max_model_len": CONTEXT_WINDOW}

@@ -71,6 +71,15 @@ def test_zeros_are_recounted_and_repaired(faults):
     assert [completion.billed] == completion.client_saw == [Usage(16, 10)]
 
 
+def test_a_tool_call_that_is_cut_short_is_billed_with_its_markup(faults):
+    left, capped = faults[6]
+    assert left.reported == capped.reported == []
+    # The client saw the name, which with its markup is 16 tokens, and 8 tokens of arguments.
+    assert (left.billed, left.record.outcome) == (Usage(21, 16 + 8), Outcome.CLIENT_CLOSED)
+    assert left.record.completion_source == Source.TOKENIZER
+    assert [capped.billed] == capped.client_saw == [Usage(21, 30)]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_the_command_prints_one_screen_wide_and_leaves_nothing(tmp_path, encoding):
     done = run_tallygate("demo", cwd=tmp_path, env={"TMPDIR": str(tmp_path), "PYTHONIOENCODING": encoding})
