@@ -131,6 +131,10 @@ class App:
             ledger_unshipped=self.ledger.unshipped,
             ledger_failing=self.ledger.failing,
             directory_up=self.directory_store.is_up,
+            draining=self.pool.draining,
+            buffered_bytes=self._services.buffers.held_bytes,
+            buffer_budget_bytes=self.config.max_buffered_bytes,
+            buffer_waiting=self._services.buffers.waiting,
         )
 
     def _on_observed(self, caller: Caller, limit_name: str) -> None:

@@ -38,6 +38,14 @@ class BufferBudget:
         self._patience = config.routing.queue_timeout
         self._wake()
 
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._held.values())
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def lease(self, tenant: str, side: Side) -> "Lease":
         return Lease(self, tenant, side)
 

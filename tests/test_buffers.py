@@ -50,6 +50,7 @@ async def test_a_tenant_has_half_of_what_the_others_leave():
     second = [await bodies.start("b", 10) for _ in range(8)]
 
     assert bodies.held == first[:5] + second[:2]
+    assert (bodies.budget.held_bytes, bodies.budget.waiting) == (70 * MIB, 9)
 
 
 async def test_a_body_that_waits_goes_on_when_another_ends_and_one_that_leaves_takes_nothing():

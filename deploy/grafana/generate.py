@@ -27,13 +27,18 @@ def fleet() -> dashboard.Dashboard:
             number("Workers", f"sum(tallygate_workers{{{FLEET}}})"),
             status("Redis", f"min(tallygate_redis_up{{{FLEET}}})", "Up", "Away").no_value("Not configured"),
             status("Ledger", f"1 - max(tallygate_ledger_failing{{{FLEET}}})", "Writing", "Failing"),
+            status("Directory", f"min(tallygate_directory_up{{{FLEET}}})", "Up", "Away").no_value("Not in use"),
+            number("Proxy errors in this period", increase("upstream_requests", f'{FLEET}, outcome="proxy_error"')),
         ],
         "Traffic": traffic(FLEET),
         "Tenants": tenants(),
+        "Credit and webhooks": billing(),
         "Counting": counting(),
         "Upstreams": upstreams(),
         "The proxy": the_proxy(),
     }
+    for panel in rows["Now"]:
+        panel.span(3)
     return assemble("tallygate-fleet", "tallygate: fleet", rows)
 
 
@@ -56,6 +61,7 @@ def tenant() -> dashboard.Dashboard:
             ),
         ],
         "Traffic": traffic(TENANT),
+        "Credit": [graph("Balance", {"{{tenant}}": balance(TENANT)}, MONEY).no_value("Not prepaid").span(24)],
     }
     names = variable("tenant", f'label_values({{__name__=~"tallygate_(requests|refusals)_total", {FLEET}}}, tenant)')
     return assemble("tallygate-tenant", "tallygate: tenant", rows).with_variable(names)
@@ -72,19 +78,38 @@ def traffic(whose: str) -> list[Panel]:
     ]
 
 
-def tenants() -> list[Panel]:
-    drill_down = (
+def drill_down() -> dashboard.DashboardLink:
+    return (
         dashboard.DashboardLink("This tenant")
         .type(models.DashboardLinkType.LINK)
         .url("/d/tallygate-tenant?var-tenant=${__field.labels.tenant}&${datasource:queryparam}&${__url_time_range}")
     )
+
+
+def tenants() -> list[Panel]:
     fullest = f"topk(10, {spent(f'{FLEET}, {QUOTAS}', 'tenant, scope, limit')})"
     panels: list[Panel] = [
         graph("Busiest tenants, tokens a second", {"{{tenant}}": f"topk(10, {rate('tokens', FLEET, 'tenant')})"}),
         graph("Most refused tenants", {"{{tenant}}": f"topk(10, {rate('refusals', FLEET, 'tenant')})"}, "reqps"),
         bars("Fullest quotas", "{{tenant}} {{limit}} {{scope}}", fullest),
     ]
-    return [panel.data_links([drill_down]) for panel in panels]
+    return [panel.data_links([drill_down()]) for panel in panels]
+
+
+def billing() -> list[Panel]:
+    pending, oldest = (
+        {"{{webhook}}": f"max by (webhook) (tallygate_webhook_{name}{{{FLEET}}})"}
+        for name in ("pending", "oldest_pending_seconds")
+    )
+    panels: list[Panel] = [
+        graph("Lowest balances", {"{{tenant}}": f"bottomk(10, {balance(FLEET)})"}, MONEY).data_links([drill_down()]),
+        stacked(
+            "Webhook attempts", {"{{webhook}} {{outcome}}": rate("webhook_attempts", FLEET, "webhook, outcome")}, "cps"
+        ),
+        graph("Events not yet taken", pending),
+        graph("The oldest of them", oldest, "s"),
+    ]
+    return [panel.span(6) for panel in panels]
 
 
 def counting() -> list[Panel]:
@@ -92,7 +117,8 @@ def counting() -> list[Panel]:
         f"sum by (upstream, model, type) (rate(tallygate_audited_tokens_total{{{FLEET}, source={source}}}[1h]))"
         for source in ('"upstream"', '"tokenizer"')
     )
-    panels: list[Panel] = [
+    unseen = rate("corrections", f'{FLEET}, reason="unseen"', "upstream, model")
+    return [
         stacked("Counts by source", {"{{type}} {{source}}": rate("counts", FLEET, "type, source")}, "cps"),
         stacked("Corrections", {"{{upstream}} {{reason}}": rate("corrections", FLEET, "upstream, reason")}, "reqps"),
         stacked(
@@ -105,8 +131,10 @@ def counting() -> list[Panel]:
             {"{{upstream}} {{model}} {{type}}": f"{reported} / ({recounted} > 0) - 1"},
             "percentunit",
         ).description("Above zero, the server reports more tokens than the recount finds."),
+        stacked("Unseen output, billed by estimate", {"{{upstream}} {{model}}": unseen}, "reqps")
+        .description("The client left before any output reached the proxy.")
+        .span(16),
     ]
-    return [panel.span(6) for panel in panels]
 
 
 def upstreams() -> list[Panel]:
@@ -116,10 +144,15 @@ def upstreams() -> list[Panel]:
         for word, name in (("open", "in_flight"), ("queued", "queued"))
     }
     errors = rate("upstream_requests", f'{FLEET}, outcome="upstream_error"', "upstream, status")
-    return [
+    draining = f"min by (upstream) (tallygate_upstream_draining{{{FLEET}}})"
+    states = [
         graph("Health", {"{{upstream}}": health}, "percentunit").description("The share of replicas that reach it."),
+        graph("Draining", {"{{upstream}}": draining}, "bool_yes_no").description("Stop it once no request is open."),
         graph("Requests open and queued", load),
         stacked("Errors", {"{{upstream}} {{status}}": errors}, "reqps"),
+    ]
+    return [
+        *(panel.span(6) for panel in states),
         percentiles("Time to first token", "time_to_first_token", "model"),
         percentiles("Time per output token", "time_per_output_token", "model"),
         percentiles("Duration", "request_duration", "model"),
@@ -128,6 +161,11 @@ def upstreams() -> list[Panel]:
 
 def the_proxy() -> list[Panel]:
     cpu = f"rate(tallygate_cpu_seconds_total{{{FLEET}}}[$__rate_interval]) / tallygate_workers{{{FLEET}}}"
+    buffered = f"tallygate_buffered_bytes{{{FLEET}}} / tallygate_buffer_budget_bytes{{{FLEET}}}"
+    faults = {
+        "{{instance}} ledger failing or damaged": f"tallygate_ledger_failing{{{FLEET}}}",
+        "{{instance}} directory away": f"1 - tallygate_directory_up{{{FLEET}}}",
+    }
     return [
         percentiles("Added delay", "added_delay", "instance"),
         percentiles("Loop lag", "loop_lag", "instance"),
@@ -135,6 +173,9 @@ def the_proxy() -> list[Panel]:
         stacked("Streams by replica", {"{{instance}}": f"tallygate_streams_in_flight{{{FLEET}}}"}),
         graph("Ledger backlog", {"{{instance}}": f"tallygate_ledger_backlog{{{FLEET}}}"}),
         graph("Not yet in PostgreSQL", {"{{instance}}": f"tallygate_ledger_unshipped{{{FLEET}}}"}),
+        graph("Stores by replica", faults, "bool_yes_no"),
+        graph("Byte budget in use", {"{{instance}}": buffered}, "percentunit").description("Of max_buffered_bytes."),
+        stacked("Bodies waiting for room", {"{{instance}}": f"tallygate_buffer_waiting{{{FLEET}}}"}),
     ]
 
 
@@ -145,6 +186,11 @@ def rate(counter: str, whose: str, by: str = "") -> str:
 
 def increase(counter: str, whose: str) -> str:
     return f"sum(increase(tallygate_{counter}_total{{{whose}}}[$__range]))"
+
+
+def balance(whose: str) -> str:
+    """Every replica shows the same balance."""
+    return f"min by (tenant) (tallygate_credit_balance{{{whose}}})"
 
 
 def spent(whose: str, by: str) -> str:

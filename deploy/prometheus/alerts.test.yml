@@ -276,3 +276,72 @@ tests:
           - exp_labels: {job: tallygate, webhook: billing, severity: warning}
             exp_annotations:
               summary: "The webhook billing does not take its events. GET /v1/tallygate/webhooks says why."
+
+  - name: clients that time out are not a server that misreports
+    interval: 1m
+    input_series:
+      - series: 'tallygate_corrections_total{job="tallygate", upstream="gpu", model="smol", reason="unseen"}'
+        values: 0+20x30
+      - series: 'tallygate_counts_total{job="tallygate", upstream="gpu", model="smol", type="prompt"}'
+        values: 0+100x30
+    alert_rule_test:
+      - {alertname: TallygateUpstreamMisreporting, eval_time: 25m, exp_alerts: []}
+      - {alertname: TallygateUnseenOutput, eval_time: 5m, exp_alerts: []}
+      - alertname: TallygateUnseenOutput
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: tallygate, upstream: gpu, model: smol, severity: info}
+            exp_annotations:
+              summary: "Clients leave 20% of smol's answers on gpu unseen, and are billed by estimate. Their timeouts may be too short."
+
+  - name: a server that is drained, stopped for an hour, and not put back
+    interval: 1m
+    input_series:
+      - series: 'tallygate_upstream_draining{job="tallygate", instance="a", upstream="gpu"}'
+        values: 1x500
+      - series: 'tallygate_upstream_healthy{job="tallygate", instance="a", upstream="gpu"}'
+        values: 0x60 1x440
+    alert_rule_test:
+      - {alertname: TallygateUpstreamDown, eval_time: 30m, exp_alerts: []}
+      - {alertname: TallygateUpstreamLeftDraining, eval_time: 390m, exp_alerts: []}
+      - alertname: TallygateUpstreamLeftDraining
+        eval_time: 430m
+        exp_alerts:
+          - exp_labels: {job: tallygate, upstream: gpu, severity: info}
+            exp_annotations:
+              summary: "gpu is healthy, and has been given no new requests for 6 hours. Put it back or remove it."
+
+  - name: buffers that stay full, and a burst
+    interval: 1m
+    input_series:
+      - series: 'tallygate_buffered_bytes{job="tallygate", instance="a"}'
+        values: 90x20
+      - series: 'tallygate_buffer_budget_bytes{job="tallygate", instance="a"}'
+        values: 100x20
+      - series: 'tallygate_buffered_bytes{job="tallygate", instance="b"}'
+        values: 0x8 100 100 0x10
+      - series: 'tallygate_buffer_budget_bytes{job="tallygate", instance="b"}'
+        values: 100x20
+    alert_rule_test:
+      - {alertname: TallygateBuffersFull, eval_time: 3m, exp_alerts: []}
+      - alertname: TallygateBuffersFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: tallygate, instance: a, severity: warning}
+            exp_annotations:
+              summary: "Large bodies fill 90% of a's max_buffered_bytes, so others wait or are refused. Raise it, or add replicas."
+
+  - name: the proxy's first fault, and a later one
+    interval: 1m
+    input_series:
+      - series: 'tallygate_upstream_requests_total{job="tallygate", instance="a", outcome="proxy_error"}'
+        values: _x5 1x40 2x10
+    alert_rule_test:
+      - alertname: TallygateProxyErrors
+        eval_time: 7m
+        exp_alerts: &proxy_errors
+          - exp_labels: {job: tallygate, instance: a, severity: warning}
+            exp_annotations:
+              summary: "Requests failed by a fault of a itself, and were not billed. Its log has the traceback."
+      - {alertname: TallygateProxyErrors, eval_time: 30m, exp_alerts: []}
+      - {alertname: TallygateProxyErrors, eval_time: 50m, exp_alerts: *proxy_errors}

@@ -4,10 +4,10 @@ groups:
       # A server that already did so yesterday is a known case, such as one that never streams usage.
       - alert: TallygateUpstreamMisreporting
         expr: |
-          sum by (job, upstream, model) (rate(tallygate_corrections_total{reason!="cut_short"}[10m]))
+          sum by (job, upstream, model) (rate(tallygate_corrections_total{reason!~"cut_short|unseen"}[10m]))
             / sum by (job, upstream, model) (rate(tallygate_counts_total{type="prompt"}[10m])) > 0.05
           unless
-          sum by (job, upstream, model) (rate(tallygate_corrections_total{reason!="cut_short"}[1d] offset 1d))
+          sum by (job, upstream, model) (rate(tallygate_corrections_total{reason!~"cut_short|unseen"}[1d] offset 1d))
             / sum by (job, upstream, model) (rate(tallygate_counts_total{type="prompt"}[1d] offset 1d)) > 0.05
         for: 10m
         labels: {severity: warning}
@@ -25,6 +25,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.type }} counts billed from {{ $labels.upstream }} for {{ $labels.model }} are {{ $value | humanizePercentage }} off the audit's. Run tallygate check."
+
+      - alert: TallygateUnseenOutput
+        expr: |
+          sum by (job, upstream, model) (rate(tallygate_corrections_total{reason="unseen"}[10m]))
+            / sum by (job, upstream, model) (rate(tallygate_counts_total{type="prompt"}[10m])) > 0.05
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "Clients leave {{ $value | humanizePercentage }} of {{ $labels.model }}'s answers on {{ $labels.upstream }} unseen, and are billed by estimate. Their timeouts may be too short."
 
       - alert: TallygateQuotaNearlySpent
         expr: |
@@ -84,12 +93,20 @@ groups:
         annotations:
           summary: "{{ $value }} records of {{ $labels.instance }} are not in PostgreSQL, so reports are short. Keep its volume."
 
+      # A server that was drained is meant to be stopped.
       - alert: TallygateUpstreamDown
-        expr: min by (job, upstream) (tallygate_upstream_healthy) == 0
+        expr: min by (job, upstream) (tallygate_upstream_healthy unless tallygate_upstream_draining == 1) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.upstream }} fails the health checks of at least one replica."
+
+      - alert: TallygateUpstreamLeftDraining
+        expr: min by (job, upstream) (tallygate_upstream_draining * tallygate_upstream_healthy) == 1
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.upstream }} is healthy, and has been given no new requests for 6 hours. Put it back or remove it."
 
       # An upstream's 4xx is a client's mistake.
       - alert: TallygateUpstreamErrors
@@ -114,6 +131,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is too busy to pass chunks on promptly. Add workers, replicas or CPU."
+
+      - alert: TallygateBuffersFull
+        expr: avg_over_time(tallygate_buffered_bytes[5m]) / tallygate_buffer_budget_bytes > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Large bodies fill {{ $value | humanizePercentage }} of {{ $labels.instance }}'s max_buffered_bytes, so others wait or are refused. Raise it, or add replicas."
+
+      # The first error makes a new series, in which increase() sees nothing.
+      - alert: TallygateProxyErrors
+        expr: |
+          count by (job, instance) (
+            increase(tallygate_upstream_requests_total{outcome="proxy_error"}[15m]) > 0
+            or (
+              tallygate_upstream_requests_total{outcome="proxy_error"}
+              unless last_over_time(tallygate_upstream_requests_total{outcome="proxy_error"}[1h] offset 15m)
+            )
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests failed by a fault of {{ $labels.instance }} itself, and were not billed. Its log has the traceback."
 
       - alert: TallygateConfigRejected
         expr: tallygate_config_rejected == 1

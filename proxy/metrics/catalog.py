@@ -70,6 +70,7 @@ AUDITED_TOKENS = _counter(
 
 UPSTREAM_REQUESTS = _counter("upstream_requests", "upstream outcome status", "Forwarded inference requests.")
 UPSTREAM_HEALTHY = _gauge("upstream_healthy", "upstream", "1 if every worker finds the upstream healthy.", min)
+UPSTREAM_DRAINING = _gauge("upstream_draining", "upstream", "1 if no worker gives the upstream new requests.", min)
 UPSTREAM_IN_FLIGHT = _gauge("upstream_in_flight", "upstream", "Requests open on the upstream.", add)
 UPSTREAM_QUEUED = _gauge("upstream_queued", "upstream", "Requests waiting for the upstream's capacity.", add)
 FIRST_TOKEN = _histogram("time_to_first_token", "upstream model", "Until a stream's first output.", _FIRST_TOKEN)
@@ -77,6 +78,9 @@ PER_TOKEN = _histogram("time_per_output_token", "upstream model", "A stream's me
 DURATION = _histogram("request_duration", "upstream model", "From a request's arrival to its end.", _DURATION)
 
 STREAMS = _gauge("streams_in_flight", "", "Open streams.", add)
+BUFFERED = _gauge("buffered_bytes", "", "Memory that large requests and answers hold.", add)
+BUFFER_BUDGET = _gauge("buffer_budget_bytes", "", "What they may hold: max_buffered_bytes for each worker.", add)
+BUFFER_WAITING = _gauge("buffer_waiting", "", "Requests and answers that wait for room in that budget.", add)
 ADDED_DELAY = _histogram("added_delay", "", "Time that a request spent in the proxy before forwarding.", _OVERHEAD)
 LOOP_LAG = _histogram("loop_lag", "", "How late the event loop ran a timer.", _OVERHEAD)
 CPU = _counter("cpu_seconds", "", "CPU time of the serving processes.", units=10**9)

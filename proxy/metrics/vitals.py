@@ -1,7 +1,7 @@
 """The state of one process and its dependencies. These gauges expire unless renewed, so a dead worker's go away."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from proxy import logs
@@ -31,6 +31,10 @@ class State(NamedTuple):
     ledger_unshipped: int = 0
     ledger_failing: bool = False
     directory_up: bool | None = None  # None: not in use
+    draining: Container[str] = ()  # of the upstreams' names
+    buffered_bytes: int = 0
+    buffer_budget_bytes: int = 0
+    buffer_waiting: int = 0
 
 
 class Vitals:
@@ -59,6 +63,9 @@ class Vitals:
 def _readings(state: State, streams: int, config_rejected: bool) -> Iterator[Reading]:
     yield catalog.WORKERS, (), 1
     yield catalog.STREAMS, (), streams
+    yield catalog.BUFFERED, (), state.buffered_bytes
+    yield catalog.BUFFER_BUDGET, (), state.buffer_budget_bytes
+    yield catalog.BUFFER_WAITING, (), state.buffer_waiting
     yield catalog.CONFIG_REJECTED, (), config_rejected
     yield catalog.LEDGER_BACKLOG, (), state.ledger_backlog
     yield catalog.LEDGER_UNSHIPPED, (), state.ledger_unshipped
@@ -69,5 +76,6 @@ def _readings(state: State, streams: int, config_rejected: bool) -> Iterator[Rea
         yield catalog.REDIS_UP, (), state.redis_up
     for name, healthy, in_flight, queued in state.upstreams:
         yield catalog.UPSTREAM_HEALTHY, (name,), healthy
+        yield catalog.UPSTREAM_DRAINING, (name,), name in state.draining
         yield catalog.UPSTREAM_IN_FLIGHT, (name,), in_flight
         yield catalog.UPSTREAM_QUEUED, (name,), queued

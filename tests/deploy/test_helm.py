@@ -63,6 +63,20 @@ def test_probes_follow_the_admin_ports_tls():
     }
 
 
+def test_the_pod_monitor_follows_the_admin_ports_tls():
+    def endpoint(*flags):
+        monitor = rendered("--set=monitoring.podMonitor=true", *flags)["PodMonitor", "prod-tallygate"]
+        return monitor["spec"]["podMetricsEndpoints"][0]
+
+    tls = "--set=config.admin_tls.cert_file=/tls/tls.crt"
+    secured = endpoint(tls, "--set=monitoring.tlsConfig.serverName=tallygate")
+
+    assert (secured["scheme"], secured["tlsConfig"]) == ("https", {"serverName": "tallygate"})
+    assert "scheme" not in endpoint()
+    with pytest.raises(AssertionError, match=r"set monitoring\.tlsConfig"):
+        endpoint(tls)
+
+
 def test_the_pod_fits_the_config():
     objects = rendered(*EXAMPLE, "--set=drainSeconds=3600")
     config = understood(

@@ -2,22 +2,33 @@ import json
 import math
 import re
 import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from urllib.parse import urlencode
 
 import yaml
 
+from proxy.accounting.pace import SHORTEST_BILLED_SECONDS
 from proxy.metrics.catalog import FAMILIES
 from tests.deploy.programs import DEPLOY, run
 from tests.metrics.samples import assert_promtool_accepts
-from tests.support import eventually, fetch, free_port, program
+from tests.support import Proxy, eventually, fetch, free_port, program
 from tests.support.management import ADMIN_KEYS, Manager
 from tests.support.process import ROOT, Process
 
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARDS = {path.name: path.read_text() for path in (DEPLOY / "grafana/dashboards").glob("*.json")}
 GRAFANAS_CHOICES = {"$job": "tallygate", "$tenant": "acme", "$__rate_interval": "1m", "$__range": "1h"}
+# tallygate with a fault of its own, which strikes the requests of one end user.
+FAULTY = """
+from proxy.accounting import Account
+from proxy.cli import main
+read = Account.read
+Account.read = lambda account, *answer: 1 / 0 if account.call.user == "unlucky" else read(account, *answer)
+main()
+"""
 
 
 class Prometheus(Process):
@@ -69,36 +80,44 @@ def mixed_load(proxy):
         ("sk-acme", {"n_predict": 4}),  # a cap that this server ignores, which is odd
         ("sk-acme", {"behaviour": {"models": []}}),
         ("sk-acme", {"model": "made-up"}),
+        ("sk-acme", {"user": "unlucky"}),
         ("sk-tight", {}),
         ("sk-unknown", {}),
     ]
     with ThreadPoolExecutor(len(requests)) as clients:
         list(clients.map(lambda request: proxy.chat(request[0], **request[1]), requests))
+    unread = {"model": "smol", "prompt": "Go on.", "behaviour": {"output_tokens": 10_000}}
+    with suppress(TimeoutError):
+        fetch(f"{proxy.url}/v1/completions", unread, {"Authorization": "Bearer sk-acme"}, SHORTEST_BILLED_SECONDS + 0.2)
 
 
-def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, start_proxy, redis_server):
+def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, redis_server):
     upstream = start_upstream(chunk_delay=0.005)
     limits = {"requests_per_minute": 1, "tokens_per_day": "100M", "cost_per_month": 99}
     tenants = {
-        "acme": {"keys": ["sk-acme"], "limits": limits, "observe_only": True},
+        "acme": {"keys": ["sk-acme"], "limits": limits, "observe_only": True, "prepaid": True},
         "tight": {"keys": ["sk-tight"], "limits": limits},
         "broke": {"prepaid": True, "low_balance": 5},
     }
     admin = f"127.0.0.1:{free_port()}"
     prometheus = parts.start(Prometheus(parts.folder("prometheus"), admin))
-    proxy = start_proxy(
+    proxy = Proxy(
+        parts.folder("proxy"),
         {
             "admin_listen": admin,
-            "upstreams": [upstream.entry(models=["smol"])],
+            "upstreams": [upstream.entry(models=["smol"]), upstream.entry("old", models=["smol"], draining=True)],
             "redis": redis_server.url,
             "models": {"smol": {"price": {"input": 0.2, "output": 0.6}}},
             "ledger": {"audit_sample": 1},
             "tenants": tenants,
             "admin_keys": ADMIN_KEYS,
             "webhooks": [{"name": "billing", "url": f"{upstream.url}/events", "secret": "whsec_" + "A" * 32}],
-        }
+        },
     )
+    proxy.command = (sys.executable, "-c", FAULTY)
+    parts.start(proxy)
     Manager(proxy)("POST", "tenants/broke/credits", {"amount": 1})
+    Manager(proxy)("POST", "tenants/acme/credits", {"amount": 100})
     empty = panel_queries()
 
     def load_until_no_panel_is_empty():
@@ -111,6 +130,9 @@ def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, star
 
     assert_promtool_accepts(proxy.metrics())
     assert proxy.metrics().total("tallygate_limit_size", tenant="acme", limit="cost_per_month") == 99
+    draining = [proxy.metrics().total("tallygate_upstream_draining", upstream=name) for name in ("gpu", "old")]
+    assert draining == [0, 1]
+    assert proxy.metrics().total("tallygate_buffer_budget_bytes") == 256 << 20
     for variable in json.loads(DASHBOARDS["tenant.json"])["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled_in(variable["query"])).groups()
         assert GRAFANAS_CHOICES[f"${label}"] in prometheus.ask(f"label/{label}/values", **{"match[]": selector})

@@ -45,6 +45,7 @@ monitoring:
   alerts: false
   dashboards: false  # a ConfigMap for Grafana's dashboard sidecar
   labels: {}         # what your Prometheus selects by, such as {release: prometheus}
+  tlsConfig: {}      # the PodMonitor's, with config.admin_tls: {serverName: NAME, ca: {secret: {name: SECRET, key: ca.crt}}}
 
 # A worker uses one core. A CPU limit would pause every stream whenever the pod is throttled.
 resources:

@@ -14,6 +14,13 @@ spec:
     - port: admin
       path: /metrics
       interval: 15s
+      {{- if .Values.config.admin_tls }}
+      {{- if not .Values.monitoring.tlsConfig }}
+      {{- fail "with config.admin_tls, set monitoring.tlsConfig: pods are scraped by address, so Prometheus needs the certificate's serverName" }}
+      {{- end }}
+      scheme: https
+      tlsConfig: {{- toYaml .Values.monitoring.tlsConfig | nindent 8 }}
+      {{- end }}
       relabelings:  # a pod keeps its name, and not its address
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_name], targetLabel: instance}
 {{- end }}
