@@ -71,7 +71,7 @@ ROWS = {
     "ollama": event("an Ollama line", [name for name in NAMES if name != LITELLM], api=OllamaLines),  # no such route
     "request": Row(
         work.cpu_a_request,
-        [Line("CPU a request: not streamed, 1 KB prompt, 32 connections", "µs", at_most(1.75, RELAY, with_redis=2.5))],
+        [Line("CPU a request: not streamed, 1 KB prompt, 32 connections", "µs", at_most(1.5, RELAY, with_redis=2))],
     ),
     "prepaid": Row(
         work.stored_and_prepaid,
