@@ -17,7 +17,7 @@ from proxy.usage import UNLIMITED
 STALL_SECONDS = 5.0
 MAX_WAIT_SECONDS = 15.0
 MAX_WAITING = 64  # of one tenant, in one process
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25  # a crowd pauses for longer, so that in all it asks no more often than one
 _BURST_SECONDS = 0.02  # the first request of a burst looks alone for about this long
 
 
@@ -79,7 +79,7 @@ async def _wait_for_holds(claim: Claim, decision: Decision, reservation: Reserva
     reservation.state.waiting += 1
     try:
         while _is_held(decision) and clock() < min(last_settled + STALL_SECONDS, began + MAX_WAIT_SECONDS):
-            await asyncio.sleep(pause)
+            await asyncio.sleep(max(pause, _FIRST_PAUSE * reservation.state.waiting))
             pause, spent, reservation.waited = min(2 * pause, _LONGEST_PAUSE), _spent(decision), 0
             decision = await restorer.claim(reservation, claim)
             if _spent(decision) != spent:
