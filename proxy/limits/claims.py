@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy.caller import Caller
-from proxy.limits.model import Claim, Decision, RateUse, ResponseMode, Step
+from proxy.limits.model import ADMIT, CAPPED, CHECK, STREAM, UNCAPPED, Claim, Decision, RateUse
 from proxy.limits.rules import STREAM_SLICE, rooms
 from proxy.limits.terms import Terms
 from proxy.usage import Tariff, Usage
@@ -54,7 +54,7 @@ class Ask(Struct, kw_only=True, gc=False):
 
 def least_claim(requester: int, user: str) -> Claim:
     """What every request needs, whatever its body holds. Its model may be a free one."""
-    return Claim(Step.CHECK, RateUse(requests=1), least=1, most=1, requester=requester, user=user)
+    return Claim(CHECK, RateUse(requests=1), least=1, most=1, requester=requester, user=user)
 
 
 def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim:
@@ -68,16 +68,16 @@ def admission(ask: Ask, terms: Terms, counted: int | None, exact: bool) -> Claim
     longest = whole if terms.output_rate else 0
     sender, user = _requester_of(ask) if terms.rates else 0, ask.user if terms.user_meters else ""
     if not terms.quotas:
-        return Claim(Step.ADMIT, rate_use, longest_answer=longest, requester=sender, user=user)
+        return Claim(ADMIT, rate_use, longest_answer=longest, requester=sender, user=user)
     least = min(ask.choices, whole)
     if ask.stream:
         # A stream is measured by its bytes until a quota is tight, so a short one needs more than its cap.
-        mode, most = ResponseMode.STREAM, max(least, min(whole if exact else 8 * whole, STREAM_SLICE))
+        mode, most = STREAM, max(least, min(whole if exact else 8 * whole, STREAM_SLICE))
     else:
-        mode, most = ResponseMode.UNCAPPED if cap is None else ResponseMode.CAPPED, whole
+        mode, most = UNCAPPED if cap is None else CAPPED, whole
     price = 0 if ask.audio_ms and ask.tariff.audio_ms is not None else ask.tariff.output
     claim = Claim(
-        Step.ADMIT,
+        ADMIT,
         rate_use,
         mode,
         exact,

@@ -11,7 +11,7 @@ from proxy.limits.claims import Ask, cap_for, least_claim, requester
 from proxy.limits.credit import CreditMeters, GrantsOf
 from proxy.limits.headroom_reporter import HeadroomReporter
 from proxy.limits.hold import Hold, ReservedHold
-from proxy.limits.model import Claim, Decision, Measure, Meter, RateUse, Step, Verdict
+from proxy.limits.model import GRANTED, Claim, Decision, Measure, Meter, RateUse, Step, Verdict
 from proxy.limits.periods import Calendar, Period, wall_clock_ms
 from proxy.limits.redis_backend import RedisBackend
 from proxy.limits.redis_link import RedisLink
@@ -163,7 +163,7 @@ class Limiter:
             if unfit.final:
                 unfit.standing = await self.standing(ask.caller, ask.model, ask.user)
             raise
-        if decision.verdict is not Verdict.GRANTED:
+        if decision.verdict is not GRANTED:
             refusal = self._refusal(ask.caller, claim, decision)
             refusal.standing = standing_of(self._read_out(ask.caller, decision), ask.tariff)
             raise refusal
@@ -215,4 +215,4 @@ class Limiter:
 
 
 def _bounds_output(terms: Terms, claim: Claim) -> bool:
-    return claim.most > 0 and any(claim.output_price or quota.measure is Measure.TOKENS for quota in terms.quotas)
+    return claim.most > 0 and (claim.output_price > 0 or any(quota.measure is Measure.TOKENS for quota in terms.quotas))

@@ -9,23 +9,28 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from msgspec.structs import replace
-
 from proxy.limits.model import (
+    CHECK,
+    COST,
     CREDIT,
+    EXTEND,
+    GRANTED,
+    MINUTE_MS,
+    PEEK,
     RATE,
+    RENEW,
     SLOT_RETRY_MS,
     SLOTS,
     Charge,
     Claim,
     Decision,
+    Meter,
     RateUse,
     Reading,
-    Step,
     Subtotal,
     Verdict,
 )
-from proxy.limits.owner_meters import OwnerMeters
+from proxy.limits.owner_meters import NO_LEASE, OwnerMeters
 from proxy.limits.periods import Period
 from proxy.limits.rules import decide
 from proxy.limits.terms import Terms
@@ -33,6 +38,7 @@ from proxy.limits.turns import Turn, wait_ms, with_turn
 
 _SETTLED_REMEMBERED = 10_000
 _NO_USE = RateUse()
+_NO_WAITS: Sequence[int] = ()
 
 _Owners = tuple[OwnerMeters, OwnerMeters]  # the tenant and the user: `Meter.of_user` is the index
 
@@ -54,53 +60,57 @@ class MemoryStore:
             user = self._owners[terms.tenant, claim.user]
             user.expire(now)
         owners = (tenant, user)
-        readings = [owners[meter.of_user].read(meter, request, now) for meter in meters]
-        if step is not Step.RENEW and not tenant.is_restored(terms.periods):
-            return Decision(Verdict.UNRESTORED, 0, meters, readings)
-        if claim.user and step is not Step.RENEW and not user.is_restored(terms.user_periods):
-            return Decision(Verdict.USER_UNRESTORED, 0, meters, readings)
-        if step is Step.PEEK or request in self._settled:
-            return Decision(Verdict.GRANTED, 0, meters, readings)
+        readings, unrestored, crowded = _read(meters, owners, request, claim.rate_use, now)
+        if unrestored and step is not RENEW:
+            return Decision(unrestored, 0, meters, readings)
+        if step is PEEK or request in self._settled:
+            return Decision(GRANTED, 0, meters, readings)
 
-        use, waits = claim.rate_use, None
-        if (step is Step.ADMIT or step is Step.CHECK) and request not in tenant.rate_uses:
-            if (likely := min(tenant.recent_answer, claim.longest_answer)) > use.output:
-                use = replace(use, output=likely)
-            waits = _waits_ms(claim, use, terms, readings, owners, now)
-        if waits is None and step is not Step.EXTEND:
-            verdict, output = Verdict.GRANTED, claim.least
+        use, taken = claim.rate_use, tenant.rate_uses.get(request)
+        if step is RENEW or (taken and step is not EXTEND):
+            output = claim.least
         else:
-            busy = any(waits or ())
-            verdict, output = decide(claim, meters, readings, busy, tenant.others(request), user.others(request))
-        if waits and verdict is Verdict.BUSY:
-            if claim.requester:
-                _give_turns(claim, use, terms, waits, owners, now)
-            return Decision(verdict, output, meters, readings, waits)
-        if verdict is Verdict.GRANTED and step is not Step.CHECK:
-            if waits and (tenant.turns or user.turns):
+            waits = _NO_WAITS
+            if step is not EXTEND:
+                if (likely := min(tenant.recent_answer, claim.longest_answer)) > use.output:
+                    use = RateUse(use.requests, use.input, likely)
+                if crowded or tenant.turns or user.turns:
+                    waits = _waits_ms(claim, use, terms, readings, owners, now)
+            verdict, output = decide(claim, meters, readings, any(waits), tenant.others(request), user.others(request))
+            if verdict is not GRANTED or step is CHECK:
+                if verdict is not Verdict.BUSY:
+                    return Decision(verdict, output, meters, readings)
+                if claim.requester:
+                    _give_turns(claim, use, terms, waits, owners, now)
+                return Decision(verdict, output, meters, readings, waits)
+            if waits:
                 for rate in terms.rates:
                     owners[rate.of_user].end_turn(rate, claim.requester, now)
-            output = max(output, tenant.output_held(request))
-            before = tenant.rate_uses.get(request, _NO_USE)
-            after = tenant.rate_uses[request] = use if use.output >= before.output else before
-            tenant.take(terms.tenant_meters, before, after, now)
-            tenant.hold(request, terms.tenant_meters, claim, output, now + self._lease_ms)
-            if claim.user:
-                user.take(terms.user_meters, before, after, now)
-                user.hold(request, terms.user_meters, claim, output, now + self._lease_ms)
-        return Decision(verdict, output, meters, readings)
+
+        more = use
+        if taken:
+            output = max(output, tenant.leases.get(request, NO_LEASE).output)
+            use = use if use.output >= taken.output else taken
+            more = use.less(taken)
+        tenant.rate_uses[request] = use
+        tenant.take(terms.tenants_part.rates, more, now)
+        tenant.hold(request, terms.tenants_part.held, claim, output, now + self._lease_ms)
+        if claim.user:
+            user.take(terms.users_part.rates, more, now)
+            user.hold(request, terms.users_part.held, claim, output, now + self._lease_ms)
+        return Decision(GRANTED, output, meters, readings)
 
     def settle(self, terms: Terms, request: str, charge: Charge) -> None:
         tenant = self._owners[terms.tenant, ""]
-        parts = [(tenant, terms.tenant_meters, charge.subtotals)]
-        if charge.user:
-            parts.append((self._owners[terms.tenant, charge.user], terms.user_meters, charge.user_subtotals))
-        for owner, _, subtotals in parts:
-            if subtotals:
-                owner.spent(terms.day).merge(subtotals[0])
-                owner.spent(terms.month).merge(subtotals[1])
-                if len(subtotals) > 2:
-                    owner.spent(CREDIT).merge(subtotals[2])
+        user = self._owners[terms.tenant, charge.user] if charge.user else None
+        if subtotals := charge.subtotals:
+            tenant.spent(terms.day).merge(subtotals[0])
+            tenant.spent(terms.month).merge(subtotals[1])
+            if len(subtotals) > 2:
+                tenant.spent(CREDIT).merge(subtotals[2])
+        if user and charge.user_subtotals:
+            user.spent(terms.day).merge(charge.user_subtotals[0])
+            user.spent(terms.month).merge(charge.user_subtotals[1])
         if request in self._settled:
             return
         self._settled[request] = None
@@ -108,10 +118,12 @@ class MemoryStore:
             self._settled.popitem(last=False)
         if terms.output_rate and charge.rate_use.output:
             tenant.note_answer(charge.rate_use.output)
-        taken, now = tenant.rate_uses.pop(request, _NO_USE), self._clock()
-        for owner, meters, _ in parts:
-            owner.release(request)
-            owner.take(meters, taken, charge.rate_use, now)
+        more, now = charge.rate_use.less(tenant.rate_uses.pop(request, _NO_USE)), self._clock()
+        tenant.release(request)
+        tenant.take(terms.tenants_part.rates, more, now)
+        if user:
+            user.release(request)
+            user.take(terms.users_part.rates, more, now)
 
     def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal], user: str = "") -> bool:
         """Whether this was the first that the store heard from a ledger about the period."""
@@ -130,6 +142,35 @@ class MemoryStore:
         self._owners[tenant, user] = OwnerMeters(rates=self._owners[tenant, user].rates)
 
 
+def _read(
+    meters: Iterable[Meter], owners: _Owners, request: str, use: RateUse, now: int
+) -> tuple[list[Reading], Verdict | None, bool]:
+    """The readings; whose spending is not known, if anyone's; and whether a rate or the slots may be too full."""
+    readings, unrestored, crowded = [], None, False
+    most = use.requests + use.input + use.output
+    for meter in meters:
+        owner = owners[meter.of_user]
+        if meter.kind is RATE:
+            readings.append(Reading(used := owner.unrefilled(meter, now)))
+            if used > (meter.limit - most) * MINUTE_MS:
+                crowded = True
+            continue
+        held = owner.held.get(meter.key, 0)
+        if request in owner.leases:
+            held -= owner.leases[request].holdings.get(meter.key, 0)
+        if meter.period is None:
+            readings.append(Reading(0, held))
+            if held >= meter.limit:
+                crowded = True
+            continue
+        spent = owner.spent(meter.period)
+        total = spent.by_scope[meter.scope]
+        readings.append(Reading(total.cost if meter.measure is COST else total.tokens, held))
+        if not spent.restored and unrestored is not Verdict.UNRESTORED:
+            unrestored = Verdict.USER_UNRESTORED if meter.of_user else Verdict.UNRESTORED
+    return readings, unrestored, crowded
+
+
 def _waits_ms(
     claim: Claim, expected: RateUse, terms: Terms, readings: Sequence[Reading], owners: _Owners, now: int
 ) -> list[int]:
@@ -143,7 +184,7 @@ def _waits_ms(
     return waits
 
 
-def _give_turns(claim: Claim, expected: RateUse, terms: Terms, waits: list[int], owners: _Owners, now: int) -> None:
+def _give_turns(claim: Claim, expected: RateUse, terms: Terms, waits: Sequence[int], owners: _Owners, now: int) -> None:
     """At each rate that refused it, or at which it has a turn already, for the moment at which all will admit it."""
     for meter, wait in zip(terms.meters, waits, strict=True):
         owner = owners[meter.of_user]

@@ -35,7 +35,7 @@ class Measure(StrEnum):
     COST = "cost"
 
 
-# For the loops over meters: on Python 3.11, reading a member from its enum costs as much as a call.
+# For a request's path, here and below: on Python 3.11, reading a member from its enum costs as much as a call.
 RATE, SLOTS, QUOTA = Kind.RATE, Kind.SLOTS, Kind.QUOTA
 REQUESTS, TOKENS, COST = Measure.REQUESTS, Measure.TOKENS, Measure.COST
 INPUT, OUTPUT = Measure.INPUT, Measure.OUTPUT
@@ -64,10 +64,16 @@ class Step(IntEnum):
     CHECK = 4  # as ADMIT, but take nothing
 
 
+PEEK, ADMIT, EXTEND, RENEW, CHECK = Step.PEEK, Step.ADMIT, Step.EXTEND, Step.RENEW, Step.CHECK
+
+
 class ResponseMode(IntEnum):
     STREAM = 0  # can come back for more
     CAPPED = 1  # a non-stream with the client's own cap
     UNCAPPED = 2
+
+
+STREAM, CAPPED, UNCAPPED = ResponseMode.STREAM, ResponseMode.CAPPED, ResponseMode.UNCAPPED
 
 
 class RateUse(Struct, frozen=True, gc=False, array_like=True):
@@ -76,6 +82,9 @@ class RateUse(Struct, frozen=True, gc=False, array_like=True):
     requests: int = 0
     input: int = 0
     output: int = 0
+
+    def less(self, other: "RateUse") -> "RateUse":
+        return RateUse(self.requests - other.requests, self.input - other.input, self.output - other.output)
 
     def of(self, measure: Measure) -> int:
         if measure is REQUESTS:
@@ -121,6 +130,9 @@ class Verdict(IntEnum):
     RECOUNT = 4  # a quota is too near its end to go by upper bounds
     UNRESTORED = 5  # the store has not been told what the ledger holds for this period
     USER_UNRESTORED = 6  # the same, of the user
+
+
+GRANTED = Verdict.GRANTED
 
 
 class Reading(Struct, frozen=True, gc=False):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from proxy.limits.backend import steady_clock_ms
-from proxy.limits.model import Charge, Claim, Decision, Step, Subtotal, escaped
+from proxy.limits.model import ADMIT, Charge, Claim, Decision, Step, Subtotal, escaped
 from proxy.limits.outage_shares import OutageShares
 from proxy.limits.periods import Period
 from proxy.limits.redis_channel import RedisAway
@@ -38,7 +38,7 @@ class RedisBackend:
 
     async def claim(self, reservation: Reservation, claim: Claim) -> Decision:
         channel = self.link.channel(reservation.state.tenant)
-        if claim.step is Step.ADMIT:
+        if claim.step is ADMIT:
             self.renewed.setdefault(reservation, steady_clock_ms())
         if channel.up:
             unanswered, reservation.unanswered, before = reservation.unanswered, True, channel.waited

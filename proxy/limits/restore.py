@@ -8,7 +8,7 @@ from typing import Protocol
 
 from proxy.limits.backend import Backend
 from proxy.limits.credit import CreditMeters, CreditSource
-from proxy.limits.model import CREDIT, Claim, Decision, Subtotal, Verdict, key_scope, model_scope
+from proxy.limits.model import CREDIT, GRANTED, Claim, Decision, Subtotal, Verdict, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.refusals import unavailable
 from proxy.limits.states import OwnerState, Reservation, TenantState, UserState
@@ -46,6 +46,8 @@ class Restorer:
                 if terms.credit_span:
                     self._credit.update(reservation)
                 decision = await self._backend.claim(reservation, claim)
+                if decision.verdict is GRANTED:
+                    return decision
                 if decision.verdict is Verdict.SPENT and not attempt and self._credit.may_err_low(state):
                     await self._restore_once(state, reservation)
                     continue

@@ -6,7 +6,7 @@ gets a part of what is free that shrinks as more requests are open, so that no h
 
 from collections.abc import Sequence
 
-from proxy.limits.model import QUOTA, Claim, Meter, Reading, ResponseMode, Step, Verdict
+from proxy.limits.model import CAPPED, GRANTED, QUOTA, STREAM, Claim, Meter, Reading, Step, Verdict
 from proxy.usage import UNLIMITED
 
 # A non-stream is asked to come back later, rather than be capped below this by other requests' holds.
@@ -23,14 +23,15 @@ def decide(
     roomy = True
     for meter, reading in zip(meters, readings, strict=True):
         if meter.kind is QUOTA:
-            if is_spent(claim, meter, reading):
-                return Verdict.SPENT, 0
-            free = max(0, meter.limit - reading.used - reading.held)
-            roomy = roomy and _comfortable(claim, meter, users if meter.of_user else tenants) <= free
+            needed = _comfortable(claim, meter, users if meter.of_user else tenants)
+            if needed and needed > meter.limit - reading.used - reading.held:
+                if is_spent(claim, meter, reading):
+                    return Verdict.SPENT, 0
+                roomy = False
     if busy:
         return Verdict.BUSY, 0
     if roomy:
-        return Verdict.GRANTED, claim.most
+        return GRANTED, claim.most
     if not claim.exact:
         return Verdict.RECOUNT, 0
     unspent, free = rooms(claim, meters, readings)
@@ -39,7 +40,7 @@ def decide(
     if least > free:
         may_wait = claim.step is Step.ADMIT or _oversized(claim, unspent - free, others)
         return Verdict.HELD if may_wait else Verdict.SPENT, 0
-    return Verdict.GRANTED, min(max(part, least), claim.most)
+    return GRANTED, min(max(part, least), claim.most)
 
 
 def is_spent(claim: Claim, quota: Meter, reading: Reading) -> bool:
@@ -81,7 +82,7 @@ def _comfortable(claim: Claim, quota: Meter, others: int) -> int:
     A prompt's upper bound is already about four times its length, so it needs a smaller factor than the output.
     """
     fixed, unit = claim.demand(quota.measure)
-    factor = (_spread(others), 2, 8 + others // 2)[claim.mode]  # a stream, capped, uncapped
+    factor = _spread(others) if claim.mode is STREAM else 2 if claim.mode is CAPPED else 8 + others // 2
     return fixed * (4 + others) + unit * claim.most * factor
 
 
@@ -92,12 +93,12 @@ def _spread(others: int) -> int:
 
 def _portion(claim: Claim, unspent: int, free: int, others: int) -> tuple[int, int]:
     """The least that is worth granting, and this claim's fair part of what is free."""
-    if claim.mode is ResponseMode.STREAM:
+    if claim.mode is STREAM:
         decent = min(DECENT_SLICE, claim.most, unspent) if claim.step is Step.ADMIT else 0
         return max(claim.least, decent), claim.least + (free - claim.least) // _spread(others)
     if claim.step is Step.EXTEND:  # a whole answer that is still alone gets all that is left
         return claim.least, free if free == unspent else 0
-    if claim.mode is ResponseMode.CAPPED and claim.most <= unspent:
+    if claim.mode is CAPPED and claim.most <= unspent:
         return claim.most, claim.most
     return max(claim.least, min(DECENT_ANSWER, claim.most, unspent)), free // (4 + 4 * others)
 

@@ -8,13 +8,13 @@ from proxy.limits.model import (
     INPUT,
     MINUTE_MS,
     OUTPUT,
+    RATE,
     REQUESTS,
     SLOT_RETRY_MS,
     SLOTS,
     Decision,
     Meter,
     RateUse,
-    Reading,
     ceiling,
 )
 from proxy.refusal import Headroom, Standing
@@ -32,23 +32,22 @@ class Gauge(Struct, frozen=True, gc=False):
 
 def gauges(decision: Decision, taken: RateUse, tariff: Tariff, now_ms: int) -> list[Gauge]:
     """The state of each limit, once the request that was answered has taken what it is likely to use."""
-    return [
-        _gauge(meter, reading, taken, tariff, now_ms)
-        for meter, reading in zip(decision.meters, decision.readings, strict=True)
-        if meter.period is not CREDIT  # a balance is no limit: it has no size, and never resets
-    ]
-
-
-def _gauge(meter: Meter, reading: Reading, taken: RateUse, tariff: Tariff, now_ms: int) -> Gauge:
-    if meter.period:
-        priced = meter.measure is COST
-        likely = taken.input * tariff.input + taken.output * tariff.output if priced else taken.input + taken.output
-        remaining = max(0, meter.limit - reading.used - likely)
-        return Gauge(meter, remaining, reading.held, max(0, meter.period.end_ms - now_ms))
-    if meter.kind is SLOTS:
-        return Gauge(meter, max(0, meter.limit - reading.held - taken.requests), 0, SLOT_RETRY_MS)
-    used = reading.used + taken.of(meter.measure) * MINUTE_MS
-    return Gauge(meter, max(0, meter.limit - ceiling(used, MINUTE_MS)), 0, ceiling(used, meter.limit or 1))
+    readout = []
+    for meter, reading in zip(decision.meters, decision.readings, strict=True):
+        if meter.kind is RATE:
+            used = reading.used + taken.of(meter.measure) * MINUTE_MS
+            left, reset_ms = meter.limit - ceiling(used, MINUTE_MS), ceiling(used, meter.limit or 1)
+            readout.append(Gauge(meter, left if left > 0 else 0, 0, reset_ms))
+        elif meter.period is None:
+            left = meter.limit - reading.held - taken.requests
+            readout.append(Gauge(meter, left if left > 0 else 0, 0, SLOT_RETRY_MS))
+        elif meter.period is not CREDIT:  # a balance is no limit: it has no size, and never resets
+            if meter.measure is COST:
+                left = meter.limit - reading.used - taken.input * tariff.input - taken.output * tariff.output
+            else:
+                left = meter.limit - reading.used - taken.input - taken.output
+            readout.append(Gauge(meter, left if left > 0 else 0, reading.held, max(0, meter.period.end_ms - now_ms)))
+    return readout
 
 
 def standing_of(readout: list[Gauge], tariff: Tariff) -> Standing:
@@ -56,21 +55,21 @@ def standing_of(readout: list[Gauge], tariff: Tariff) -> Standing:
     requests = tokens = input_tokens = output_tokens = slots = None
     for gauge in readout:
         meter = gauge.meter
-        # A cost quota is told as the tokens that it buys at the model's higher price.
-        unit = max(tariff.input, tariff.output) if meter.measure is COST else 1
-        if not unit:
+        if (measure := meter.measure) is COST:  # it is told as the tokens that it buys at the model's higher price
+            if unit := max(tariff.input, tariff.output):
+                tokens = _tighter(tokens, Headroom(meter.limit // unit, gauge.remaining // unit, gauge.reset_ms))
             continue
-        headroom = Headroom(meter.limit // unit, gauge.remaining // unit, gauge.reset_ms)
-        if meter.kind is SLOTS:
-            slots = _tighter(slots, headroom)
-        elif meter.measure is REQUESTS:
-            requests = _tighter(requests, headroom)
-        else:
+        headroom = Headroom(meter.limit, gauge.remaining, gauge.reset_ms)
+        if measure is not REQUESTS:
             tokens = _tighter(tokens, headroom)
-            if meter.measure is INPUT:
+            if measure is INPUT:
                 input_tokens = _tighter(input_tokens, headroom)
-            elif meter.measure is OUTPUT:
+            elif measure is OUTPUT:
                 output_tokens = _tighter(output_tokens, headroom)
+        elif meter.kind is SLOTS:
+            slots = _tighter(slots, headroom)
+        else:
+            requests = _tighter(requests, headroom)
     # Slots come back within moments, so they bind ahead of a rate only when they have run out.
     if slots and (requests is None or not slots.remaining):
         requests = _tighter(requests, slots)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from proxy.caller import Caller
 from proxy.config import Limits
 from proxy.limits.credit_state import CreditState
-from proxy.limits.model import COST, Claim, Decision, Meter, Step, Subtotal, key_scope, model_scope
+from proxy.limits.model import COST, RENEW, Claim, Decision, Meter, Subtotal, key_scope, model_scope
 from proxy.limits.periods import Period
 from proxy.limits.terms import Terms, terms_of
 from proxy.usage import Record
@@ -76,7 +76,7 @@ class OwnerState:
                 self.spent[meter.key] = reading.used
 
     def note_spending(self, terms: Terms, record: Record) -> None:
-        for quota in terms.quotas:
+        for quota in terms.quotas if self.spent else ():
             if quota.key in self.spent:
                 priced = quota.measure is COST
                 self.spent[quota.key] += (
@@ -165,7 +165,7 @@ class Reservation:
             self.user.reservations.discard(self)
 
     def grant(self, claim: Claim, output: int) -> None:
-        self.renewal = replace(claim, step=Step.RENEW, least=output, most=output)
+        self.renewal = replace(claim, step=RENEW, least=output, most=output)
 
     def owner(self, meter: Meter) -> OwnerState:
         return self.user if self.user and meter.of_user else self.state

@@ -1,7 +1,8 @@
 """The meters that apply to a request: its tenant's, its key's, its model's and its user's, on the day it began."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from proxy.caller import Caller
 from proxy.config import Limits
@@ -22,6 +23,13 @@ _LIMITS = {
 }
 
 
+class OwnersPart(NamedTuple):
+    """Those of a request's meters that are the user's, or else the tenant's, its key's and its model's."""
+
+    rates: tuple[Meter, ...]
+    held: tuple[Meter, ...]  # the slots and the quotas
+
+
 @dataclass(slots=True, eq=False)
 class Terms:
     tenant: str
@@ -32,7 +40,8 @@ class Terms:
     quotas: tuple[Meter, ...] = ()
     periods: frozenset[Period] = frozenset()  # of the quotas, less the user's
     user_periods: frozenset[Period] = frozenset()
-    tenant_meters: tuple[Meter, ...] = ()  # the key's and the model's too
+    tenants_part: OwnersPart = field(init=False)
+    users_part: OwnersPart = field(init=False)
     user_meters: tuple[Meter, ...] = ()
     rates: tuple[Meter, ...] = ()
     prompt_rate: Meter | None = None  # the lowest rate that a prompt counts against
@@ -41,10 +50,11 @@ class Terms:
 
     def __post_init__(self) -> None:
         self.quotas = tuple(meter for meter in self.meters if meter.kind is Kind.QUOTA)
-        self.tenant_meters = tuple(meter for meter in self.meters if not meter.of_user)
+        tenant_meters = tuple(meter for meter in self.meters if not meter.of_user)
         self.user_meters = tuple(meter for meter in self.meters if meter.of_user)
-        self.periods = frozenset(meter.period for meter in self.tenant_meters if meter.period)
+        self.periods = frozenset(meter.period for meter in tenant_meters if meter.period)
         self.user_periods = frozenset(meter.period for meter in self.user_meters if meter.period)
+        self.tenants_part, self.users_part = _part(tenant_meters), _part(self.user_meters)
         self.rates = tuple(meter for meter in self.meters if meter.kind is Kind.RATE)
         self.prompt_rate = self._lowest_rate(Measure.INPUT)
         self.output_rate = self._lowest_rate(Measure.OUTPUT)
@@ -67,6 +77,11 @@ def terms_of(caller: Caller, models: Iterable[str], day: Period, month: Period, 
     scopes += [(USER_SCOPE, caller.user_limits)] if has_user else []
     meters = (meter for scope, limits in scopes if limits for meter in _meters(scope, limits, day, month))
     return Terms(caller.tenant, day, month, tuple(meters))
+
+
+def _part(meters: tuple[Meter, ...]) -> OwnersPart:
+    rates = tuple(meter for meter in meters if meter.kind is Kind.RATE)
+    return OwnersPart(rates, tuple(meter for meter in meters if meter.kind is not Kind.RATE))
 
 
 def _meters(scope: str, limits: Limits, day: Period, month: Period) -> Iterator[Meter]:
