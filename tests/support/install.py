@@ -29,6 +29,8 @@ PACKAGES = {
     "helm": Packages(None, "kubernetes-helm", "helm"),
     "docker-compose": Packages(None, "docker-compose", "docker-compose"),
     "git": Packages("git", "git", "git"),
+    "curl": Packages("curl", "curl", "curl"),
+    "jq": Packages("jq", "jq", "jq"),
     "node": Packages("nodejs", "nodejs", "node"),
     "npm": Packages("npm", "nodejs", "node"),
     "chromium": Packages("chromium", None, None),
