@@ -19,7 +19,10 @@ try:
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
 except ImportError as error:
-    raise LedgerError("ledger.postgres is set, but its driver is missing: pip install 'tallygate[postgres]'") from error
+    raise LedgerError(
+        "ledger.postgres is set, but its driver is missing. Install tallygate again with its postgres extra: "
+        "in the clone, `pipx install --force '.[postgres]'`, or the same with the installer that you used"
+    ) from error
 
 _DEFAULTS = {
     "application_name": "tallygate",
