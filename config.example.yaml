@@ -6,8 +6,8 @@
 # Only `upstreams` is required. Relative paths start at this file. Saved changes apply within a second or so.
 
 listen: 127.0.0.1:8080 # 0.0.0.0:8080 serves the network
-admin_listen: 127.0.0.1:9464 # /metrics, /healthz and /readyz; keep it from customers
-data_dir: ./data # the ledger
+admin_listen: 127.0.0.1:9464 # the console, management, metrics and probes; keep it from customers
+data_dir: ./data # the ledger, and the tenants and keys that you add
 
 # Without Redis, limits are kept in this process. Several workers or replicas need it.
 # redis: redis://127.0.0.1:6379/0
