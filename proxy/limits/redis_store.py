@@ -37,7 +37,7 @@ class RedisStore:
     def restore(self, tenant: str, period: Period, subtotals: Iterable[Subtotal], user: str = "") -> Command:
         length = 3 if period is CREDIT else 1 if period.end_ms - period.start_ms <= _LONGEST_DAY_MS else 2
         name = f"spent:{period.name}"
-        keys = self._user_keys(tenant, user, name) if user else [self._key(tenant, name)]
+        keys = [self._key(tenant, each) for each in ([f"user:{escaped(user)}:{name}", "users"] if user else [name])]
         details = (_worded(subtotals), self._clock(), MAX_USER_KEYS)
         return ("EVALSHA", self._script, len(keys), *keys, b"restore", length, encode(details))
 
@@ -49,23 +49,18 @@ class RedisStore:
         return Decision(_VERDICTS[verdict], output, terms.meters, readings, numbers[end:] or ())
 
     def _about(self, terms: Terms, request: str, user: str, operation: bytes, details: bytes) -> Command:
-        state, leases, requests, day, month, credit, meters = terms.encoded or self._encode(terms)
+        state, leases, requests, day, month, credit, users, prefix, meters = terms.encoded or self._encode(terms)
         keys = [state, leases, requests + request.encode(), day, month]
         if user:
-            names = ("state", "leases", f"spent:{terms.day.name}", f"spent:{terms.month.name}")
-            keys += self._user_keys(terms.tenant, user, *names)
+            own, start = b"%buser:%b:" % (prefix, escaped(user).encode()), len(prefix)
+            keys += (own + b"state", own + b"leases", own + day[start:], own + month[start:], users)
         if terms.credit_span:
             keys.append(credit)
         return ("EVALSHA", self._script, len(keys), *keys, operation, meters, details)
 
-    def _user_keys(self, tenant: str, user: str, *names: str) -> list[bytes]:
-        """These keys of the user, and the list of the tenant's users' keys."""
-        prefix = self._key(tenant, f"user:{escaped(user)}:")
-        return [*(prefix + name.encode() for name in names), self._key(tenant, "users")]
-
     def _encode(self, terms: Terms) -> tuple[bytes, ...]:
         periods = (terms.day, terms.month, CREDIT)
-        names = ("state", "leases", "request:", *(f"spent:{period.name}" for period in periods))
+        names = ("state", "leases", "request:", *(f"spent:{period.name}" for period in periods), "users", "")
         meters = [
             (
                 meter.key,
