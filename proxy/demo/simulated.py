@@ -116,7 +116,7 @@ def call_deltas(name: str) -> list[Json]:
     before, arguments, after = map(tokenize, written_call(name, ARGUMENTS))
     arguments[0] = arguments[0].lstrip()
     opening = {"id": "call_1", "type": "function", "function": {"name": name, "arguments": ""}}
-    pieces = [opening, *({"function": {"arguments": token}} for token in arguments)]
+    pieces: list[Json] = [opening, *({"function": {"arguments": token}} for token in arguments)]
     return [
         *({} for _ in before[1:]),
         *({"tool_calls": [{"index": 0, **each}]} for each in pieces),

@@ -2,7 +2,6 @@ import json
 import math
 import re
 import runpy
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,20 +13,19 @@ from proxy.accounting.pace import SHORTEST_BILLED_SECONDS
 from proxy.metrics.catalog import FAMILIES
 from tests.deploy.programs import DEPLOY, run
 from tests.metrics.samples import assert_promtool_accepts
-from tests.support import Proxy, eventually, fetch, free_port, program
+from tests.support import eventually, fetch, free_port, program
 from tests.support.management import ADMIN_KEYS, Manager
 from tests.support.process import ROOT, Process
+from tests.support.rig import Rig
 
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARDS = {path.name: path.read_text() for path in (DEPLOY / "grafana/dashboards").glob("*.json")}
 GRAFANAS_CHOICES = {"$job": "tallygate", "$tenant": "acme", "$__rate_interval": "1m", "$__range": "1h"}
-# tallygate with a fault of its own, which strikes the requests of one end user.
+# A fault of the proxy's own, which strikes the requests of one end user.
 FAULTY = """
 from proxy.accounting import Account
-from proxy.cli import main
 read = Account.read
 Account.read = lambda account, *answer: 1 / 0 if account.call.user == "unlucky" else read(account, *answer)
-main()
 """
 
 
@@ -101,21 +99,17 @@ def test_every_panel_has_data_from_a_real_prometheus(parts, start_upstream, redi
     }
     admin = f"127.0.0.1:{free_port()}"
     prometheus = parts.start(Prometheus(parts.folder("prometheus"), admin))
-    proxy = Proxy(
-        parts.folder("proxy"),
-        {
-            "admin_listen": admin,
-            "upstreams": [upstream.entry(models=["smol"]), upstream.entry("old", models=["smol"], draining=True)],
-            "redis": redis_server.url,
-            "models": {"smol": {"price": {"input": 0.2, "output": 0.6}}},
-            "ledger": {"audit_sample": 1},
-            "tenants": tenants,
-            "admin_keys": ADMIN_KEYS,
-            "webhooks": [{"name": "billing", "url": f"{upstream.url}/events", "secret": "whsec_" + "A" * 32}],
-        },
-    )
-    proxy.command = (sys.executable, "-c", FAULTY)
-    parts.start(proxy)
+    config = {
+        "admin_listen": admin,
+        "upstreams": [upstream.entry(models=["smol"]), upstream.entry("old", models=["smol"], draining=True)],
+        "redis": redis_server.url,
+        "models": {"smol": {"price": {"input": 0.2, "output": 0.6}}},
+        "ledger": {"audit_sample": 1},
+        "tenants": tenants,
+        "admin_keys": ADMIN_KEYS,
+        "webhooks": [{"name": "billing", "url": f"{upstream.url}/events", "secret": "whsec_" + "A" * 32}],
+    }
+    proxy = parts.start(Rig(parts.folder("proxy"), upstream, config, FAULTY))
     Manager(proxy)("POST", "tenants/broke/credits", {"amount": 1})
     Manager(proxy)("POST", "tenants/acme/credits", {"amount": 100})
     empty = panel_queries()
