@@ -12,6 +12,7 @@ from proxy.refusal import Refusal
 
 LIMITS = tuple(Limits.model_fields)
 
+_VERB = re.compile(r"(is|has|must|cannot|takes|would) ")
 _IN_OUR_WORDS = {
     "idempotency_key_reused": "This form has been sent before, with other values. To do this as well, send it again.",
     "precondition_failed": "Someone has changed this since you opened the page. Open it anew, and repeat your change.",
@@ -26,9 +27,14 @@ class Form:
         for line in _IN_OUR_WORDS.get(refusal.code, refusal.message).splitlines() if refusal else ():
             place, _, problem = line.partition(": ")
             if problem and (field := re.sub(r"\[\d+\]$", "", place)) in typed:
-                self.errors.setdefault(field, f"{problem[0].upper()}{problem[1:].removesuffix('.')}.")
+                self.errors.setdefault(field, f"{problem.removesuffix('.')}.")
             else:
                 self.other_errors.append(line)
+
+    def error(self, field: str, label: str) -> str:
+        """Most problems are worded to follow the field's name."""
+        problem = self.errors[field]
+        return f"{label} {problem}" if _VERB.match(problem) else f"{problem[0].upper()}{problem[1:]}"
 
     def text(self, field: str) -> str:
         return self._typed.get(field, "").strip()

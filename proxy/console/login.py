@@ -3,6 +3,7 @@
 The key is looked up again at every request, so a sign-in ends when its key does.
 """
 
+import asyncio
 import hmac
 import secrets
 
@@ -22,36 +23,44 @@ class Logins:
         self._store = store
         self._for_admins = for_admins
         self._known: dict[bytes, tuple[bytes, int]] = {}
+        self._turn = asyncio.Lock()  # so that strangers at the door cannot fill the queue that revocations wait in
 
     async def begin(self, key: str) -> str:
         """Gives the token."""
-        digest = next(iter(presented_digests({"authorization": key})), b"")
-        await self._store.refresh()
-        self._session_of(digest)
-        token, now = secrets.token_urlsafe(32), now_ms(self._store.directory)
-        await self._store.run(lambda db: logins.add(db, digest_of(token), digest, now, now + LIFETIME_SECONDS * 1000))
+        digest, token = next(iter(presented_digests({"authorization": key})), b""), secrets.token_urlsafe(32)
+        async with self._turn:
+            await self._store.refresh()
+            self._session_of(digest)
+            now = now_ms(self._store.directory)
+            end = now + LIFETIME_SECONDS * 1000
+            await self._store.run(lambda db: logins.add(db, digest_of(token), digest, now, end))
         return token
 
     async def session(self, token: str) -> Session | None:
         """None if there is no such sign-in. Raises Refusal if its key can no longer be used."""
-        hashed = digest_of(token)
-        try:
-            found = await self._store.run(lambda db: logins.find(db, hashed), read_only=True)
-        except Refusal:
-            if (found := self._known.get(hashed)) is None:
-                raise
-        self._known.pop(hashed, None)
-        if found is None or found[1] <= now_ms(self._store.directory):
-            return None
-        if len(self._known) >= _REMEMBERED:
-            del self._known[next(iter(self._known))]
-        self._known[hashed] = found
-        await self._store.refresh()
-        return self._session_of(found[0])
+        async with self._turn:
+            if (key := await self._key_of(digest_of(token))) is None:
+                return None
+            await self._store.refresh()
+        return self._session_of(key)
 
     async def end(self, token: str) -> None:
         self._known.pop(digest_of(token), None)
         await self._store.run(lambda db: logins.remove(db, digest_of(token)))
+
+    async def _key_of(self, token: bytes) -> bytes | None:
+        try:
+            found = await self._store.run(lambda db: logins.find(db, token), read_only=True)
+        except Refusal:
+            if (found := self._known.get(token)) is None:
+                raise
+        self._known.pop(token, None)
+        if found is None or found[1] <= now_ms(self._store.directory):
+            return None
+        if len(self._known) >= _REMEMBERED:
+            del self._known[next(iter(self._known))]
+        self._known[token] = found
+        return found[0]
 
     def _session_of(self, digest: bytes) -> Session:
         directory = self._store.directory
@@ -59,7 +68,7 @@ class Logins:
         if self._for_admins and caller and not caller.admin:
             raise Refusal(401, "invalid_api_key", "This is a tenant's key. The console needs one of `admin_keys`.")
         if caller is None or caller.admin != self._for_admins:  # the public port confirms no admin key
-            raise Refusal(401, "invalid_api_key", "This key is not known. Check that you have copied all of it.")
+            raise Refusal(401, "invalid_api_key", "This key is not known. Did you copy all of it?")
         if not caller.admin:
             return Session.of(self._store, caller)
         name = directory.config.keyring[digest][1].name

@@ -84,15 +84,17 @@ async def enrol(config: Config) -> dict[str, list[str]]:
     now = time.time() - (DAYS + 2) * 86_400
     store = DirectoryStore(config, clock=lambda: now)
     await store.read()
-    session, made = Session.of_command(store, "demo"), {}
+    session = Session.of_command(store, "demo")
+    made: dict[str, list[str]] = {customer.name: [] for customer in CUSTOMERS}
     try:
         for customer in CUSTOMERS:
             now += 5000
             if not customer.is_in_file:
                 await tenants.put_tenant(session, customer.name, customer.terms)
-            wanted = [{"name": name, "manages_keys": name == "production"} for name in customer.keys]
-            issued = [await keys.create_key(session, customer.name, checked(keys.NewKey, each)) for each in wanted]
-            made[customer.name] = [each.key or "" for each in issued]
+            for name in customer.keys:
+                now += 90
+                terms = checked(keys.NewKey, {"name": name, "manages_keys": name == "production"})
+                made[customer.name].append((await keys.create_key(session, customer.name, terms)).key or "")
         ledger = Ledger(config)
         for turn in range(2):
             for number, customer in enumerate(each for each in CUSTOMERS if each.grants[turn:]):

@@ -2,6 +2,7 @@
 
 The ledger is that of the ledger's benchmark, moved to the last 30 days. Every tenant is stored, with a key and a quota
 of its own, and one in five is prepaid. A screen's time is the slowest of three; the first also loads its template.
+Streams are watched after that, while one screen after another is asked for with no pause.
 """
 
 import asyncio

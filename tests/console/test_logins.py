@@ -133,6 +133,17 @@ def test_a_sign_in_holds_on_every_worker_and_replica_until_its_key_is_revoked(
     eventually(lambda: b"This key is not known" in owner.get("tenants").body)
 
 
+def test_a_tenants_page_opens_though_its_limits_cannot_be_read(start_proxy, upstream, redis_server):
+    limited = {"acme": {"limits": {"requests_per_minute": 5}}}
+    redis = {"url": redis_server.url, "on_outage": "refuse"}
+    proxy = start_proxy(CONFIG | {"upstreams": [upstream.entry()], "redis": redis, "tenants": limited})
+    owner = Visitor(f"{proxy.admin_url}/console/", OWNER)
+    redis_server.stop()
+    eventually(lambda: b"Redis is away" in owner.get("attention").body)
+    answer = owner.get("limits?tenant=acme")
+    assert answer.status == 200 and b"cannot be read just now" in answer.body and b"Suspend" in answer.body
+
+
 def test_no_page_is_loaded_at_start_up():
     listing = "import sys, proxy.app; print(*(m for m in sys.modules if m.startswith(('proxy.console', 'jinja2'))))"
     loaded = subprocess.run([sys.executable, "-c", listing], env=environment(), capture_output=True, text=True)

@@ -70,7 +70,7 @@ def test_a_new_tenant_gets_a_key_whose_snippet_runs(proxy, manage, page, name):
     page.get_by_label("Display name").fill("Café Zürich")
     page.get_by_label("Plan").select_option("basic")
     press(page, "Add tenant")
-    expect(page.get_by_label("Name", exact=True)).to_have_accessible_description("Is taken by another tenant.")
+    expect(page.get_by_label("Name", exact=True)).to_have_accessible_description("Name is taken by another tenant.")
     page.get_by_label("Name", exact=True).fill(name)
     press(page, "Add tenant")
     assert manage("GET", f"tenants/{name}").items() >= {"display_name": "Café Zürich", "plan": "basic"}.items()

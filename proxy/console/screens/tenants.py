@@ -9,6 +9,7 @@ from proxy.admin.views import Paging, checked
 from proxy.console.periods import period_of
 from proxy.console.screens.filters import key_names
 from proxy.console.visit import Visit
+from proxy.refusal import Refusal
 
 _A_PAGE = 50
 _MOST_USERS = 100
@@ -35,16 +36,20 @@ async def limits(visit: Visit) -> web.Response:
     session, services, tenant = visit.session, visit.services, await tenant_of(visit)
     key_id = visit.given("key_id") if visit.is_admin else session.caller.key_id
     query = checked(operations.LimitsQuery, {"key_id": key_id, "user": visit.given("user")})
-    left = raises = balance = None
+    left = raises = balance = unreadable = None
     if tenant or session.config.default_plan:
-        left = await operations.limits_left(session, visit.tenant, query, services.limiter, services.pool)
-        raises = (await operations.list_raises(session, visit.tenant, Paging())).data
-        if session.directory.terms(visit.tenant).prepaid:
-            balance = await credit.get_balance(session, visit.tenant, services.ledger)
+        try:
+            raises = (await operations.list_raises(session, visit.tenant, Paging())).data
+            if session.directory.terms(visit.tenant).prepaid:
+                balance = await credit.get_balance(session, visit.tenant, services.ledger)
+            left = await operations.limits_left(session, visit.tenant, query, services.limiter, services.pool)
+        except Refusal as refusal:  # Redis is away, or its plan is gone. This page is the way to its other ones
+            unreadable = refusal.message
     return await visit.page(
         "limits.html",
         tenant=tenant,
         left=left,
+        unreadable=unreadable,
         raises=raises,
         balance=balance,
         used=next(iter(await _this_month(visit, by="tenant", tenant=visit.tenant)), None),

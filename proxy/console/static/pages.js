@@ -31,7 +31,7 @@ for (const row of all("[data-row]")) {
   });
 }
 
-for (const current of all(".top [aria-current], .tabs [aria-current]")) {
+for (const current of all(".tabs [aria-current]")) {
   current.parentElement.scrollLeft = current.offsetLeft + (current.offsetWidth - innerWidth) / 2;
 }
 
