@@ -22,7 +22,7 @@ from proxy.usage import Audit, Outcome, Reason, Record, Source, Tariff, Usage
 
 _CAUSES = {"requests_per_minute": 6, "tokens_per_minute": 3, "model_not_found": 1, "invalid_request": 0.5}
 _OUTCOMES = {Outcome.COMPLETED: 96, Outcome.CLIENT_CLOSED: 3, Outcome.UPSTREAM_ERROR: 1}
-_AUDITED_ONE_IN = 10
+_AUDITED_ONE_IN = 4
 
 
 def write(config: Config, keys: Mapping[str, Sequence[str]]) -> None:

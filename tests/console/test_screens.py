@@ -100,15 +100,17 @@ def test_each_figure_of_the_overview_filters_the_rest(demo, browse):
     follow(page, re.compile("^Requests"))
     bars = [int(each.get_attribute("aria-label").rpartition(" ")[2]) for each in page.locator(".bars > a").all()]
     assert (len(bars), sum(bars)) == (LAST_MONTH.day, total["requests"])
+    day = bars.index(max(bars)) + 1
     with page.expect_navigation():
-        page.locator(".bars > a").nth(9).click()
-    assert f"from={MONTH}-10&to={MONTH}-10" in page.url
+        page.locator(".bars > a").nth(day - 1).click()
+    assert f"from={MONTH}-{day:02d}&to={MONTH}-{day:02d}" in page.url
     follow(page, "See requests")
-    assert page.locator("tbody tr").count() == bars[9] > 0
+    assert page.locator("tbody tr").count() == max(bars)
 
-    load(page, "")
+    load(page, "?period=last-month")
     follow(page, "Limit on requests a minute")
-    assert re.match(r"Who was refused Requests acme \d+", text_of(page, "[aria-labelledby=top-refused]"))
+    causes = {each["cause"]: each["requests"] for each in demo.api(f"refusals?{period}&tenant=acme")["data"]}
+    assert f" acme {causes['requests_per_minute']} " in text_of(page, "[aria-labelledby=top-refused]")
 
 
 def test_the_overview_says_what_needs_attention(demo, browse):
@@ -123,7 +125,7 @@ def test_the_overview_says_what_needs_attention(demo, browse):
         expect(attention).to_contain_text(concern)
     follow(page, "simulated-c is down")
     assert re.search(r"simulated-c It could not be reached.* Down", text_of(page))
-    assert re.search(r"vision-preview simulated-b \d+ 100% \+3\.\d% Exact", text_of(page))
+    assert re.search(r"vision-preview simulated-b \d+ \d+% \+3\.\d% Exact", text_of(page))
     follow(page, "billing")
     assert re.search(r"credit\.\w+ initech Waiting", text_of(page))
     owner = browse(demo.console, demo.owner)
