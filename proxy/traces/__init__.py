@@ -30,7 +30,7 @@ def tracing_from_environment() -> "Tracing | None":
 
             return Tracing()
         except ImportError as error:
-            problem = f"{error}. Install tallygate with its extra: pip install '.[traces]'"
+            problem = f"{error}. Install tallygate again with its traces extra, '.[traces]'"
         except ValueError as error:
             problem = f"an OTEL_* variable is wrong: {error}"
     log.warning("no traces are sent: %s", problem)

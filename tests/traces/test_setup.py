@@ -84,4 +84,4 @@ def test_a_missing_extra_is_named(collector, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
 
     assert tracing_from_environment() is None
-    assert "pip install '.[traces]'" in caplog.text
+    assert "'.[traces]'" in caplog.text
