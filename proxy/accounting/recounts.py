@@ -134,7 +134,7 @@ class Recounts:
         return Counts([-(-audio_ms * rate // 1000)], Source.ESTIMATE) if audio_ms else None
 
     def _markers_are_guessed(self, choices: Sequence[Choice]) -> bool:
-        has_no_template = self._server()[1].shows_vocabulary and not self._counter.has_tokenizer(self._model)
+        has_no_template = self._server()[1].shows_vocabulary and not self._counter.has_template(self._model)
         return has_no_template and any(choice.calls or choice.reasoning for choice in choices)
 
     def _as_served(self, profile: Profile) -> Prompt:

@@ -66,6 +66,9 @@ class Counter:
     def has_tokenizer(self, model: str) -> bool:
         return self._tokenizer(model) is not None
 
+    def has_template(self, model: str) -> bool:
+        return (own := self._tokenizer(model)) is not None and own.has_template
+
     def describe(self, model: str) -> str:
         """How a model's tokens are recounted, in words that can follow "counted with"."""
         own = self._tokenizer(model)
@@ -247,7 +250,12 @@ class Counter:
 
     async def _tokenizer_for(self, model: str, server: ServerTokenizer | None, profile: Profile) -> Tokenizer | None:
         own = self._tokenizer(model)
-        return await self._learned.tokenizer(server) if not own and server and profile.shows_vocabulary else own
+        if server is None or (own and not own.framed_plainly):
+            return own
+        # A tiktoken vocabulary is seldom the model's own, so it gives way to a server that knows better.
+        if profile.shows_vocabulary:
+            return await self._learned.tokenizer(server) or own
+        return None if profile.counts_own_prompts else own
 
     def _tokenizer(self, model: str) -> Tokenizer | None:
         name = self._config.model(model).tokenizer

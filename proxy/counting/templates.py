@@ -46,7 +46,7 @@ class Templates:
             written = layout and await spell(choice, layout, template.render, continues=setting.continues)
             if written is not None:
                 return written
-        return spell_as_usual(choice) if profile.shows_vocabulary and not own else None
+        return spell_as_usual(choice) if profile.shows_vocabulary and not templates else None
 
     async def spell_begun(self, turn: Message, setting: habits.Setting, own: Tokenizer) -> str:
         """A turn that the model is to continue. If the model thinks, its thought is over, even an empty one."""

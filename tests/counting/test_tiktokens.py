@@ -12,6 +12,7 @@ import tiktoken.registry
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tiktoken_ext.openai_public import r50k_pat_str
 
+from proxy.catalog.profiles import profile_of
 from proxy.counting import TokenizerError, tiktokens
 from proxy.usage import Counts, Source
 from tests.counting.prompts import ServerThatCounts, chat
@@ -60,6 +61,13 @@ async def test_a_configured_vocabulary_is_downloaded_and_counts_as_the_models_ow
     assert downloads == ["/o200k_base"]
     assert await counter.texts("m", ["hello world", RUSSIAN], None) == Counts([2, 18], Source.TOKENIZER)
     assert await counter.prompt("m", chat("hello world"), None) == Counts([3 + 1 + 2 + 3], Source.TOKENIZER)
+
+
+async def test_a_configured_vocabulary_gives_way_to_a_server_that_counts(start_counter, downloads):
+    counter = await start_counter(m={"tokenizer": "tiktoken:o200k_base"})
+
+    assert (await counter.texts("m", [RUSSIAN], ServerThatCounts(7), profile=profile_of("vllm"))).total == 7
+    assert (await counter.texts("m", [RUSSIAN], None, profile=profile_of("vllm"))).total == 18
 
 
 async def test_text_that_trips_tiktoken_is_counted(start_counter, downloads):
