@@ -23,7 +23,7 @@ class RunningCount:
     async def update(self, evidence: Evidence, next_text: str) -> Counts:
         """Two counts: what has been written since the last update, and `next_text`."""
         grown: dict[int, _Counted] = {}
-        texts = []
+        texts: list[str] = []
         for index, choice in evidence.choices.items():
             before = self._choices.get(index, _Counted())
             if choice.size != before.size:

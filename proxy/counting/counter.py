@@ -141,7 +141,8 @@ class Counter:
         self, model: str, choice: Choice, setting: habits.Setting, server: ServerTokenizer | None
     ) -> str | None:
         """A choice as the model wrote it, less its end token. None if no template can say."""
-        return await self._templates.spell(choice, setting, self._tokenizer(model), server)
+        own = self._tokenizer(model)
+        return await self._attempt(own or _ESTIMATE, self._templates.spell(choice, setting, own, server))
 
     def wants_lesson(self, prompt: Prompt, server: ServerTokenizer) -> bool:
         """Whether to `learn` from a sound count of this prompt, on a server that shows its vocabulary."""
@@ -151,7 +152,7 @@ class Counter:
         own, prompt = await self._tokenizer_for(model, server, profile), prompt.unpacked()
         if own and (shape := await self._attempt(own, self._shape(own, prompt))):
             templated = await self._by_template(own, profile, prompt, UNLIMITED)
-            self._learned.learn(server, shape, templated and templated.total, reported)
+            self._learned.learn(server, shape, templated.total if templated else None, reported)
 
     async def _texts(self, own: Tokenizer | None, texts: Sequence[str], server: ServerTokenizer | None) -> Counts:
         if own and (each := await self._attempt(own, self._workers.count(own, texts))) is not None:

@@ -68,7 +68,8 @@ class Learned:
         return Counts([self._model(server).overhead.prompt_tokens(shape)], Source.ESTIMATE)
 
     def _model(self, server: ServerTokenizer) -> _Model:
-        model = self._models[server.identity] = self._models.pop(server.identity, None) or _Model()
+        model = self._models.pop(server.identity) if server.identity in self._models else _Model()
+        self._models[server.identity] = model  # the least recently used comes first
         if len(self._models) > MAX_MODELS:
             del self._models[next(iter(self._models))]
         return model

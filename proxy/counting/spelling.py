@@ -12,7 +12,7 @@ from proxy.evidence import Choice, Finish, ToolCall
 
 MAX_CALL_BYTES = 512 << 10  # they are parsed on the loop
 
-_SLOT = re.compile(rf"(\s*)({REASONING}|{TEXT})(\s*)")
+_SLOT = re.compile(rf"((?:(?<!\s)\s+)?)({REASONING}|{TEXT})(\s*)")  # looking behind keeps it linear
 _TAG_AHEAD = re.compile(r"\s*<[^<>\s]+>")
 
 
@@ -31,7 +31,7 @@ async def spell(choice: Choice, layout: Layout, render: Render, *, continues: bo
     form: str | None = layout.reasoned if reasoning else layout.plain
     if choice.calls:
         calls = _read_calls(choice.calls) if choice.call_bytes <= MAX_CALL_BYTES else None
-        form = (calls and await _with_calls(layout, render, bool(reasoning), bool(text), calls, whole)) or None
+        form = await _with_calls(layout, render, bool(reasoning), bool(text), calls, whole) if calls else None
     elif reasoning and not (text or whole):
         form = layout.reasoned.partition(REASONING)[0] + REASONING
     if form is None:
@@ -45,7 +45,7 @@ async def spell(choice: Choice, layout: Layout, render: Render, *, continues: bo
 
 def spell_as_usual(choice: Choice) -> str:
     """With no template: each call as the JSON object that most models write, and no markers."""
-    calls = (b'{"name": "%b", "arguments": %b}' % (call.name, call.arguments) for call in choice.calls)
+    calls = (b'{"name": "%b", "arguments": %b}' % (bytes(call.name), bytes(call.arguments)) for call in choice.calls)
     return b"\n".join(filter(None, [choice.reasoning, choice.text, *calls])).decode(errors="replace")
 
 

@@ -43,8 +43,7 @@ class Templates:
             templates.insert(0 if profile.counts_own_prompts else len(templates), theirs)
         for template in templates:
             layout = await self._layout(template)
-            written = layout and await spell(choice, layout, template.render, continues=setting.continues)
-            if written is not None:
+            if layout and (written := await spell(choice, layout, template.render, continues=setting.continues)):
                 return written
         return spell_as_usual(choice) if profile.shows_vocabulary and not templates else None
 

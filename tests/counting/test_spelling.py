@@ -82,6 +82,14 @@ async def test_a_template_that_would_lose_output_is_not_used(template, calls, fi
     assert await spelled(template, calls=calls, finish=finish) is None
 
 
+async def test_a_long_run_of_spaces_in_an_argument_is_spelled():
+    spaces = " " * 400_000
+
+    written = await spelled(TAGGED_CALLS, calls=[("f", json.dumps({"a": spaces + "b"}))])
+
+    assert written == f"<function=f><parameter=a>{spaces}b</parameter></function>"
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=6),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
