@@ -14,6 +14,11 @@ def _sha256(value: object) -> str:
     return digits
 
 
+def _unsupported(value: object) -> None:
+    raise ValueError("is not supported here; leave it out")
+
+
+Unsupported = Annotated[object, PlainValidator(_unsupported)]  # of OpenAI's API. A null is as good as none
 Sha256 = Annotated[str, PlainValidator(_sha256)]
 PageSize = Annotated[int, PlainValidator(whole(1, 1000, {"": 1}, "100"))]
 UnixSeconds = Annotated[int, PlainValidator(whole(0, 10**11, {"": 1}, "1798761600"))]

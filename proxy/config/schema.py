@@ -146,6 +146,12 @@ class RequestTerms(Section):
     private_cache: Flag | None = None
 
     @model_validator(mode="after")
+    def _leaves_the_model(self) -> "RequestTerms":
+        if "model" in map(str.casefold, (*self.set, *self.remove)):
+            raise ValueError("cannot change `model`, which decides the price and the limits; use a model's `aliases`")
+        return self
+
+    @model_validator(mode="after")
     def _one_rule_each(self) -> "RequestTerms":
         if any(name in self.set or name in self.allow for name in self.remove):
             raise ValueError("has a name under `remove` that is also under `set` or `allow`; keep one of them")

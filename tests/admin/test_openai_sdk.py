@@ -75,6 +75,12 @@ def test_a_service_account_owns_keys_and_takes_them_along(projects, project, man
     assert projects.api_keys.retrieve(second.id, project_id=project, include_disabled=True).status == "inactive"
 
 
+def test_what_only_openai_has_is_refused_by_name_unless_it_is_null(projects):
+    assert projects.create(name="Plain", geography=None, external_key_id=None).name == "Plain"
+    with pytest.raises(openai.BadRequestError, match="geography: is not supported"):
+        projects.create(name="European", geography="EU")
+
+
 def test_spend_limits_hold_for_a_project_and_for_a_key(projects, project, managed):
     key = projects.service_accounts.create(project, name="ci", spend_limit={**MONTHLY, "threshold_amount": 0}).api_key
     assert (key.spend_limit.enforcement.status, managed.chat(key.value).status) == ("enforcing", 429)

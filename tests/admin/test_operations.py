@@ -67,6 +67,8 @@ def test_a_patch_merges_and_a_null_removes(manage, name):
         ({"limits": {"cost_per_day": ""}}, "limits.cost_per_day"),
         ({"plan": "gold"}, "plan"),
         ({"name": "renamed"}, "name"),
+        ({"request": {"set": {"Model": "dearer"}}}, "request"),
+        ({"request": {"remove": "model"}}, "request"),
         ({"keys": ["sk-secret"]}, "keys"),
         ({"suspended": "perhaps"}, "suspended"),
         (b"{'plan': 1}", None),

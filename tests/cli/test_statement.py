@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.billing.exports import ExportedRecord
+from proxy.cli import main
 from proxy.cli.statement import command
 from proxy.usage import Reason, Source, Tariff
 from tests.ledger.making import fill, ms
@@ -101,6 +102,14 @@ def test_csv_has_a_row_for_each_line_and_keeps_names_as_text(folder):
         ("gone", ""),
     }
     assert sum(Decimal(row["amount"]) for row in rows if row["tenant"] == "acme") == Decimal(rows[0]["total"])
+
+
+def test_csv_has_the_credit_of_a_tenant_that_used_nothing(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    CliRunner().invoke(main, ["credit", "add", "acme", "20", "-c", str(tmp_path / "config.yaml")])
+
+    [row] = csv.DictReader(run(tmp_path, "2999-01", "--format", "csv").stdout.splitlines())
+    assert (row["tenant"], row["amount"], row["credit_opening"], row["credit_left"]) == ("acme", "0", "20", "20")
 
 
 @pytest.mark.parametrize(

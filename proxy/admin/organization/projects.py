@@ -13,6 +13,7 @@ from proxy.admin.session import Session
 from proxy.admin.tenants import TenantQuery, TenantView
 from proxy.admin.views import Page, Seconds
 from proxy.config import Section
+from proxy.config.parameters import Unsupported
 from proxy.config.values import Name, Names
 
 
@@ -25,12 +26,15 @@ class Project(msgspec.Struct, kw_only=True):
     archived_at: Seconds | None
 
 
-class NewProject(Section):
-    name: Name
-
-
 class ProjectUpdate(Section):
     name: Name | None = None
+    external_key_id: Unsupported = None
+    geography: Unsupported = None
+
+
+class NewProject(ProjectUpdate):
+    name: Name
+    residency: Unsupported = None
 
 
 class ModelPermissions(msgspec.Struct, kw_only=True):

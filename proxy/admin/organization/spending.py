@@ -10,6 +10,7 @@ from proxy.admin import tenants
 from proxy.admin.session import Session, not_found
 from proxy.caller import Caller
 from proxy.config import Config, Limits, Section
+from proxy.config.parameters import Unsupported
 from proxy.config.values import CountOrZero, Currency
 from proxy.limits import Limiter
 from proxy.refusal import bad_request
@@ -19,6 +20,7 @@ class NewSpendLimit(Section):
     currency: Currency
     interval: Literal["month"]
     threshold_amount: CountOrZero
+    notification_channel: Unsupported = None
 
     def as_limits(self, config: Config) -> dict[str, str]:
         if self.currency != config.currency:
