@@ -28,8 +28,8 @@ class Side(Enum):
 class BufferBudget:
     def __init__(self, config: Config) -> None:
         self._held: dict[str, int] = {}  # by tenant
-        self._leases: dict[Lease, None] = {}  # those that hold anything, oldest first
-        self._waiting: dict[Lease, tuple[int, asyncio.Future[None]]] = {}
+        self._leases: dict[BufferLease, None] = {}  # those that hold anything, oldest first
+        self._waiting: dict[BufferLease, tuple[int, asyncio.Future[None]]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.reconfigure(config)
 
@@ -46,21 +46,21 @@ class BufferBudget:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def lease(self, tenant: str, side: Side) -> "Lease":
-        return Lease(self, tenant, side)
+    def lease(self, tenant: str, side: Side) -> "BufferLease":
+        return BufferLease(self, tenant, side)
 
     def turn(self, tenant: str) -> asyncio.Lock:
         """To be held while a large answer is parsed, which takes several times its size."""
         return self._turns.setdefault(tenant, asyncio.Lock())
 
-    def take(self, lease: "Lease", size: int) -> bool:
+    def take(self, lease: "BufferLease", size: int) -> bool:
         """Gives the lease this size, if there is room now."""
         if size > lease.size and not (self._within_share(lease, size) and self._within_budget(lease, size)):
             return False
         self._resize(lease, size)
         return True
 
-    async def wait_for(self, lease: "Lease", size: int) -> None:
+    async def wait_for(self, lease: "BufferLease", size: int) -> None:
         own = sum(each.tenant == lease.tenant for each in self._waiting)
         if len(self._waiting) + own >= MAX_WAITING:
             raise self._refusal(lease, size)
@@ -73,7 +73,7 @@ class BufferBudget:
         if not granted.done():
             raise self._refusal(lease, size)
 
-    def give_back(self, lease: "Lease", size: int) -> None:
+    def give_back(self, lease: "BufferLease", size: int) -> None:
         self._resize(lease, size)
         self._wake()
 
@@ -83,7 +83,7 @@ class BufferBudget:
                 del self._waiting[lease]
                 granted.set_result(None)
 
-    def _resize(self, lease: "Lease", size: int) -> None:
+    def _resize(self, lease: "BufferLease", size: int) -> None:
         held = self._held.pop(lease.tenant, 0) + size - lease.size
         if held:
             self._held[lease.tenant] = held
@@ -93,15 +93,15 @@ class BufferBudget:
             self._leases.pop(lease, None)
         lease.size = size
 
-    def _within_share(self, lease: "Lease", size: int) -> bool:
+    def _within_share(self, lease: "BufferLease", size: int) -> bool:
         own, left = self._wanted_and_left(lease, size)
         return own * 2 <= left or self._is_oldest(lease, lease.tenant)
 
-    def _within_budget(self, lease: "Lease", size: int) -> bool:
+    def _within_budget(self, lease: "BufferLease", size: int) -> bool:
         own, left = self._wanted_and_left(lease, size)
         return self._counted(own) <= left or self._is_oldest(lease, None)
 
-    def _wanted_and_left(self, lease: "Lease", size: int) -> tuple[int, int]:
+    def _wanted_and_left(self, lease: "BufferLease", size: int) -> tuple[int, int]:
         """What the lease's tenant would hold, and what the others leave."""
         others = sum(self._counted(held) for tenant, held in self._held.items() if tenant != lease.tenant)
         return self._held.get(lease.tenant, 0) + size - lease.size, self._budget - others
@@ -110,11 +110,11 @@ class BufferBudget:
         """A tenant's one outsize body takes no room from the others."""
         return min(held, self._budget // 2)
 
-    def _is_oldest(self, lease: "Lease", tenant: str | None) -> bool:
+    def _is_oldest(self, lease: "BufferLease", tenant: str | None) -> bool:
         rivals = (each for each in self._leases if each.side is lease.side and tenant in (None, each.tenant))
         return next(rivals, lease) is lease
 
-    def _refusal(self, lease: "Lease", size: int) -> Refusal:
+    def _refusal(self, lease: "BufferLease", size: int) -> Refusal:
         if self._within_share(lease, size):
             message = f"The proxy has no room for this {lease.side.value} just now."
             return Refusal(503, "buffer_full", message, retry_after_ms=RETRY_AFTER_MS)
@@ -125,7 +125,7 @@ class BufferBudget:
         return Refusal(429, "buffer_share_exceeded", message, retry_after_ms=RETRY_AFTER_MS)
 
 
-class Lease:
+class BufferLease:
     """The room of one body. It lasts as long as the task that made it, which ends when the client has the answer."""
 
     __slots__ = ("_budget", "_task", "side", "size", "tenant")

@@ -7,7 +7,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.accounting import Account, Books, Ticket
-from proxy.buffers import Lease, Side
+from proxy.buffers import BufferLease, Side
 from proxy.caller import Caller
 from proxy.config import Config
 from proxy.refusal import Refusal, bad_request
@@ -66,7 +66,7 @@ async def meter(request: web.BaseRequest, route: Metered, ticket: Ticket, books:
 
 
 async def _inspect(
-    request: web.BaseRequest, route: Metered, caller: Caller, lease: Lease, services: Services
+    request: web.BaseRequest, route: Metered, caller: Caller, lease: BufferLease, services: Services
 ) -> tuple[Call, float]:
     if request.query_string and "model" in request.query:  # some servers prefer it to the body's
         raise bad_request("The model must be named in the request body, not in the URL.", "model")

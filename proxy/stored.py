@@ -31,7 +31,7 @@ _STORE_ERRORS = (RedisAway, sqlite3.Error, OSError)
 T = TypeVar("T")
 
 
-class Claim(NamedTuple):
+class Ownership(NamedTuple):
     response_id: str
     tenant: str
     upstream: str
@@ -46,7 +46,7 @@ class Stored(NamedTuple):
 class StoredResponses:
     def __init__(self, config: Config, redis: RedisLink | None, clock: Callable[[], float] = time.time) -> None:
         self._store = _InRedis(redis) if redis else _InFile(config.data_dir / "responses.sqlite", clock)
-        self._unsaved: deque[Claim] = deque(maxlen=MAX_UNSAVED)
+        self._unsaved: deque[Ownership] = deque(maxlen=MAX_UNSAVED)
         self._has_unsaved = asyncio.Event()
         self._retrying: asyncio.Task[None] | None = None
 
@@ -82,7 +82,7 @@ class StoredResponses:
         """A claim that cannot be saved now, or whose saving is cancelled, is saved as soon as it can be."""
         if not _ID.fullmatch(response_id):
             return
-        claim, saved = Claim(response_id, _owner(caller), upstream_name, tokens), False
+        claim, saved = Ownership(response_id, _owner(caller), upstream_name, tokens), False
         try:
             await self._store.save(claim)
             saved = True
@@ -129,7 +129,7 @@ class _InRedis:
     def __init__(self, redis: RedisLink) -> None:
         self._redis = redis
 
-    async def save(self, claim: Claim) -> None:
+    async def save(self, claim: Ownership) -> None:
         key = self._key(claim.response_id)
         await self._redis.call("EVAL", self._SAVE, 1, key, claim.tenant, claim.upstream, KEPT_SECONDS, claim.tokens)
 
@@ -170,7 +170,7 @@ class _InFile:
         self._thread = ThreadPoolExecutor(1, "stored-responses")
         self._connection: sqlite3.Connection | None = None
 
-    async def save(self, claim: Claim) -> None:
+    async def save(self, claim: Ownership) -> None:
         await self._run(lambda: self._save(claim))
 
     async def holder(self, response_id: str, tenant: str) -> Stored | None:
@@ -186,7 +186,7 @@ class _InFile:
     def _run(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _save(self, claim: Claim) -> None:
+    def _save(self, claim: Ownership) -> None:
         now = int(self._clock())
         with self._open() as connection:
             connection.execute(self._SAVE, {**claim._asdict(), "now": now, "kept": KEPT_SECONDS})

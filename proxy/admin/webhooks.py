@@ -8,7 +8,7 @@ import msgspec
 from proxy.admin.session import Session, not_found, now_ms
 from proxy.admin.views import Page, Paging, Seconds, page_of
 from proxy.billing.webhooks import outbox
-from proxy.billing.webhooks.outbox import Delivery, Status
+from proxy.billing.webhooks.outbox import EventDelivery, Status
 from proxy.config import Webhook
 from proxy.config.values import AS_LIST
 from proxy.directory import Change
@@ -85,7 +85,7 @@ def _require_webhook(session: Session, name: str) -> None:
         raise not_found("webhook", name)
 
 
-async def _find(session: Session, name: str, event_id: str) -> Delivery | None:
+async def _find(session: Session, name: str, event_id: str) -> EventDelivery | None:
     return await session.store.run(lambda db: outbox.find(db, name, event_id), read_only=True)
 
 
@@ -102,7 +102,7 @@ def _webhook_view(db: Database, webhook: Webhook, counts: dict[tuple[str, Status
     )
 
 
-def _delivery_view(delivery: Delivery) -> DeliveryView:
+def _delivery_view(delivery: EventDelivery) -> DeliveryView:
     return DeliveryView(
         id=delivery.event_id,
         type=delivery.type,

@@ -29,7 +29,7 @@ class Line(Struct, kw_only=True, gc=False):
     group: str | None  # in a breakdown: the user, the key's id, or all of the tags
 
 
-class Kind(NamedTuple):
+class LineKey(NamedTuple):
     """What records must share to be on the same lines."""
 
     late: bool
@@ -39,7 +39,7 @@ class Kind(NamedTuple):
     has_audio: bool
 
 
-def lines_of(sums: Iterable[tuple[Kind, Totals]]) -> list[Line]:
+def lines_of(sums: Iterable[tuple[LineKey, Totals]]) -> list[Line]:
     quantities: Counter[tuple[bool, str, str, int, int]] = Counter()
     costs = quantities.copy()
     for kind, totals in sums:
@@ -63,7 +63,7 @@ def lines_of(sums: Iterable[tuple[Kind, Totals]]) -> list[Line]:
     ]
 
 
-def _items(kind: Kind, totals: Totals) -> Iterator[tuple[Item, int, int, int]]:
+def _items(kind: LineKey, totals: Totals) -> Iterator[tuple[Item, int, int, int]]:
     """Each with its quantity, price and cost. The costs sum to the records' own."""
     if (prices := kind.prices) is None:
         yield "usage", totals.prompt_tokens + totals.completion_tokens, _NO_PRICE, totals.cost_picos

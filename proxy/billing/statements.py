@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from proxy.billing.balances import amount
 from proxy.billing.exports import json_of, scaled
-from proxy.billing.lines import Breakdown, Kind, Line, lines_of, tag_group
+from proxy.billing.lines import Breakdown, Line, LineKey, lines_of, tag_group
 from proxy.credit import Balance, balance_at
 from proxy.directory import Directory
 from proxy.directory.entries import StoredGrant, StoredTenant
@@ -201,7 +201,7 @@ def rounded(picos: int, currency: str) -> str:
     return f"{'-' if picos < 0 else ''}{whole}" + (f".{coins:0{places}d}" if places else "")
 
 
-def figures(sums: Sequence[tuple[Kind, Totals]], currency: str) -> dict[str, object]:
+def figures(sums: Sequence[tuple[LineKey, Totals]], currency: str) -> dict[str, object]:
     """The fields of a statement that follow from its records alone."""
     whole = Totals()
     for _, totals in sums:
@@ -257,7 +257,7 @@ def _worked_out(
 
 def _sums(
     snapshot: Snapshot, month: Month, tenants: Sequence[str] | None, by: Breakdown | None
-) -> dict[str, list[tuple[Kind, Totals]]]:
+) -> dict[str, list[tuple[LineKey, Totals]]]:
     columns = ["tenant", "model", "prices", "has_audio", *([_COLUMNS[by]] if by else [])]
     found = defaultdict(list)
     for late, selection in zip((True, False), month.selections(**_only(tenants)), strict=True):
@@ -266,7 +266,7 @@ def _sums(
             if by and count > MOST_GROUPS:
                 raise TooMuch(f"There are too many to show by {by}. `tallygate usage --by {by} --format csv` has all.")
             group = tag_group(named) if by == "tag" else "".join(named)
-            found[tenant].append((Kind(late, group, model, original_prices(prices), bool(has_audio)), totals))
+            found[tenant].append((LineKey(late, group, model, original_prices(prices), bool(has_audio)), totals))
     return found
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from datetime import datetime
 from itertools import zip_longest
 
-from proxy.billing.lines import Breakdown, Kind, Line, tag_group
+from proxy.billing.lines import Breakdown, Line, LineKey, tag_group
 from proxy.billing.statements import Statement, figures
 from proxy.ledger import Totals
 from proxy.ledger.calendar import to_ms
@@ -23,14 +23,14 @@ class _Check:
         self.number = number
         self.statement = statement
         self.period = range(*(to_ms(datetime.fromisoformat(edge)) for edge in (statement.since, statement.until)))
-        self.sums: dict[Kind, Totals] = defaultdict(Totals)
+        self.sums: dict[LineKey, Totals] = defaultdict(Totals)
 
     def covers(self, record: Record) -> bool:
         return record.late_for == self.statement.month if record.late_for else record.time_ms in self.period
 
     def add(self, record: Record) -> None:
         group = _group_of(record, self.statement.by)
-        kind = Kind(bool(record.late_for), group, record.model, record.prices, record.audio_ms > 0)
+        kind = LineKey(bool(record.late_for), group, record.model, record.prices, record.audio_ms > 0)
         self.sums[kind].add(_totals_of(record))
 
     def faults(self, digest: Digest) -> Iterator[str]:

@@ -10,7 +10,7 @@ _TEXT_FIELDS = ("content", "text", "reasoning_content", "reasoning")
 _LONGEST_ERROR = 200
 
 
-class Claim(NamedTuple):
+class ReportedCounts(NamedTuple):
     prompt: int
     completion: int
     pieces: int  # of text that had arrived when it was made
@@ -27,14 +27,14 @@ class Sample:
     pieces: int = 0
     tokens: int = 0  # our own count of the text, exact or not
     finishes: list[str] = field(default_factory=list)
-    claims: list[Claim] = field(default_factory=list)
+    claims: list[ReportedCounts] = field(default_factory=list)
 
     @property
     def answered(self) -> bool:
         return self.status == 200 and self.understood and not self.body
 
     @property
-    def final(self) -> Claim | None:
+    def final(self) -> ReportedCounts | None:
         return self.claims[-1] if self.claims else None
 
     @property
@@ -61,7 +61,7 @@ class Sample:
                 self._read_choice(choice)
         if isinstance(usage := document.get("usage"), dict):
             prompt = _count(usage.get("prompt_tokens", usage.get("total_tokens")))
-            self.claims.append(Claim(prompt, _count(usage.get("completion_tokens")), self.pieces))
+            self.claims.append(ReportedCounts(prompt, _count(usage.get("completion_tokens")), self.pieces))
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         holder = choice.get("delta") or choice.get("message") or choice

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from proxy.check.findings import Finding, ok, problem, warning
-from proxy.check.sample import Claim, Sample
+from proxy.check.sample import ReportedCounts, Sample
 from proxy.check.sampling import CAP, EMBEDDINGS, Samples
 from proxy.config import Upstream
 from proxy.upstreams.injection import rejects_options
@@ -61,7 +61,7 @@ def _flaw(sample: Sample) -> str | None:
     return None
 
 
-def _includes_prompt(claim: Claim, sample: Sample) -> bool:
+def _includes_prompt(claim: ReportedCounts, sample: Sample) -> bool:
     most_written = max(sample.tokens, CAP) + 1
     return 2 * most_written < claim.prompt <= claim.completion <= claim.prompt + most_written
 

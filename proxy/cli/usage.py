@@ -30,7 +30,7 @@ _LONG_EXPORT_ROWS = 20_000
 
 
 @dataclass(frozen=True)
-class Options:
+class UsageOptions:
     config: Path | None
     data_dir: Path | None
     period: str | None
@@ -78,7 +78,7 @@ def _groups(_context: click.Context, _option: click.Parameter, values: Sequence[
 @click.option("--format", type=click.Choice(list(FORMATS), case_sensitive=False), default="table", show_default=True)
 def command(**given: Any) -> None:
     """Report tokens and cost from the ledger."""
-    options = Options(**given)
+    options = UsageOptions(**given)
     _check_combination(options)
     try:
         config = storage_settings(options.config)
@@ -115,7 +115,7 @@ def _unknown_names(snapshot: Snapshot, selection: Selection) -> Iterator[str]:
                 yield f"No record has the {column} {name!r}." + (f" Did you mean {meant[0]!r}?" if meant else "")
 
 
-def _check_combination(options: Options) -> None:
+def _check_combination(options: UsageOptions) -> None:
     reports = {"--by": options.by, "--records": options.records and options.id is None, "--drift": options.drift}
     chosen = [name for name, given in {**reports, "--id": options.id is not None}.items() if given]
     if len(chosen) > 1:
@@ -126,7 +126,7 @@ def _check_combination(options: Options) -> None:
         raise click.UsageError("The audit is kept by upstream and model, not by tenant or key, user or tag.")
 
 
-def _selection(options: Options, zone: tzinfo) -> Selection:
+def _selection(options: UsageOptions, zone: tzinfo) -> Selection:
     now_ms = time.time_ns() // 10**6
 
     def parse(option: str, text: str) -> tuple[int, int]:
@@ -150,7 +150,7 @@ def _selection(options: Options, zone: tzinfo) -> Selection:
     return Selection(since, until, {column: names for column, names in only.items() if names})
 
 
-def _view(snapshot: Snapshot, selection: Selection, options: Options, zone: tzinfo) -> views.View:
+def _view(snapshot: Snapshot, selection: Selection, options: UsageOptions, zone: tzinfo) -> views.View:
     for_people = options.format == "table"
     dropped = snapshot.dropped_before_ms
     retention = f"Retention has dropped the records from before {_moment(dropped, zone)}"

@@ -22,7 +22,7 @@ _QUARTER = 900
 _YEARS = range(2002, 2200)
 
 
-class Period(NamedTuple):
+class TimeRange(NamedTuple):
     since: int
     until: int
     unit: Unit  # of its chart
@@ -37,14 +37,14 @@ class Period(NamedTuple):
         return max(0, start), max(0, start + gone)
 
 
-def period_of(query: Mapping[str, str], zone: tzinfo, now: float) -> Period:
+def period_of(query: Mapping[str, str], zone: tzinfo, now: float) -> TimeRange:
     today = datetime.fromtimestamp(now, zone).date()
     if hour := query.get("hour"):
         if not (hour.isascii() and hour.isdecimal() and len(hour) == 10):
             raise bad_request("The `hour` in this address is not a time. Choose a period again.")
         start = datetime.fromtimestamp(int(hour), zone)
         label = f"{start.day} {start:%b, %H:%M} to {datetime.fromtimestamp(int(hour) + 3600, zone):%H:%M}"
-        return Period(int(hour), int(hour) + 3600, "minute", label, start.date(), start.date())
+        return TimeRange(int(hour), int(hour) + 3600, "minute", label, start.date(), start.date())
     if query.get("from") or query.get("to"):
         first, last = sorted(_date(query.get(one) or query[other]) for one, other in (("from", "to"), ("to", "from")))
         ending = f"{last.day} {last:%b %Y}"
@@ -63,11 +63,11 @@ def period_of(query: Mapping[str, str], zone: tzinfo, now: float) -> Period:
     return _days(first, last, zone, PRESETS[name])
 
 
-def _days(first: date, last: date, zone: tzinfo, label: str) -> Period:
+def _days(first: date, last: date, zone: tzinfo, label: str) -> TimeRange:
     since, until = (int(datetime.combine(day, time(), zone).timestamp()) for day in (first, last + timedelta(1)))
     days = (last - first).days + 1
     unit: Unit = "hour" if days <= 2 else "day" if days <= _MOST_DAYS_SHOWN else "month"
-    return Period(since, until, unit, label, first, last)
+    return TimeRange(since, until, unit, label, first, last)
 
 
 def _month_start(day: date, months_on: int) -> date:

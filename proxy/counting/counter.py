@@ -228,7 +228,7 @@ class Counter:
         spoken = sum(await self._workers.count(tokenizer, texts, enough))
         return [spoken + framing.overhead(prompt, tokenizer.tokens_per_message)]
 
-    async def _shape(self, own: Tokenizer, prompt: Prompt, enough: int = UNLIMITED) -> overhead.Shape:
+    async def _shape(self, own: Tokenizer, prompt: Prompt, enough: int = UNLIMITED) -> overhead.PromptShape:
         texts = await self._workers.run(overhead.texts, prompt, short=_is_short(prompt))
         spoken = await self._workers.count(own, [message["content"] for message in prompt.messages or ()], enough)
         return overhead.shape(prompt, sum(spoken), await self._workers.count(own, texts))

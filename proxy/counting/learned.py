@@ -8,7 +8,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from proxy.counting.memo import Memo
-from proxy.counting.overhead import Overhead, Shape
+from proxy.counting.overhead import Overhead, PromptShape
 from proxy.counting.tokenizer import Tokenizer
 from proxy.prompt import Prompt, ServerTokenizer
 from proxy.usage import Counts, Source
@@ -50,7 +50,7 @@ class Learned:
         offers[prompt.has_tools] += 1
         return offers[prompt.has_tools] <= FIRST_LESSONS or offers[prompt.has_tools] % LATER_LESSONS_ONE_IN == 0
 
-    def learn(self, server: ServerTokenizer, shape: Shape, templated: int | None, reported: int) -> None:
+    def learn(self, server: ServerTokenizer, shape: PromptShape, templated: int | None, reported: int) -> None:
         if reported <= shape.content:
             return  # the server dropped messages that did not fit
         model = self._model(server)
@@ -64,7 +64,7 @@ class Learned:
         model = self._model(server)
         return model.learned_error < model.template_error
 
-    def count(self, server: ServerTokenizer, shape: Shape) -> Counts:
+    def count(self, server: ServerTokenizer, shape: PromptShape) -> Counts:
         return Counts([self._model(server).overhead.prompt_tokens(shape)], Source.ESTIMATE)
 
     def _model(self, server: ServerTokenizer) -> _Model:

@@ -35,7 +35,7 @@ _SURPRISES_BEFORE_STARTING_AGAIN = 8  # the template has changed
 _FORGIVEN_BY_A_FIT = 0.25  # of a surprise
 
 
-class Shape(NamedTuple):
+class PromptShape(NamedTuple):
     content: int  # tokens that the model reads whatever the template
     measures: list[int]
 
@@ -49,7 +49,7 @@ def texts(prompt: Prompt) -> list[str]:
     return ["".join(map(_as_json, prompt.tools or ())), calls, reasoning]
 
 
-def shape(prompt: Prompt, content: int, counts: list[int]) -> Shape:
+def shape(prompt: Prompt, content: int, counts: list[int]) -> PromptShape:
     """`content` is the tokens of the messages' texts, and `counts` those of `texts`."""
     messages, tools = prompt.messages or [], prompt.tools or []
     # Ollama joins a role's consecutive messages, except for results.
@@ -68,7 +68,7 @@ def shape(prompt: Prompt, content: int, counts: list[int]) -> Shape:
         "tokens of calls": counts[1],
         "tokens of reasoning": counts[2],
     }
-    return Shape(content, [measures[name] for name in _PRIORS])
+    return PromptShape(content, [measures[name] for name in _PRIORS])
 
 
 class Overhead:
@@ -80,10 +80,10 @@ class Overhead:
         self._covariance = [[spread**2 * (row == column) for column in _PRIORS] for row, (_, spread) in _PRIORS.items()]
         self._surprises = 0.0
 
-    def prompt_tokens(self, shape: Shape) -> int:
+    def prompt_tokens(self, shape: PromptShape) -> int:
         return shape.content + max(1, round(_dot(self._weights, shape.measures)))
 
-    def learn(self, shape: Shape, reported: int) -> None:
+    def learn(self, shape: PromptShape, reported: int) -> None:
         leverage = [_dot(row, shape.measures) for row in self._covariance]
         variance = _dot(leverage, shape.measures) + (_NOISE_TOKENS + _NOISE_SHARE * reported) ** 2
         error = reported - shape.content - _dot(self._weights, shape.measures)

@@ -22,7 +22,7 @@ WITH_RUNNING_USAGE: Json = {**STREAM, "stream_options": {"include_usage": True, 
 
 
 @dataclass(frozen=True)
-class Case:
+class Scenario:
     label: str
     body: Json
 
@@ -31,8 +31,8 @@ class Case:
         return "/v1/chat/completions" if "messages" in self.body else "/v1/completions"
 
 
-def chat(label: str, model: str, content: str | list[Json] = QUESTION, **fields: object) -> Case:
-    return Case(label, {"model": model, "messages": [{"role": "user", "content": content}], **fields})
+def chat(label: str, model: str, content: str | list[Json] = QUESTION, **fields: object) -> Scenario:
+    return Scenario(label, {"model": model, "messages": [{"role": "user", "content": content}], **fields})
 
 
 def with_image(text: str) -> list[Json]:
@@ -50,7 +50,7 @@ def long_text(words: int) -> str:
     return " ".join(itertools.islice(itertools.cycle(["count", "every", "token", "once"]), words))
 
 
-def cases() -> dict[str, list[Case]]:
+def cases() -> dict[str, list[Scenario]]:
     image, long = with_image(IMAGE_QUESTION), long_text(997)
     return {
         "Usage only on request (vLLM 0.5+), or never": [
@@ -73,7 +73,7 @@ def cases() -> dict[str, list[Case]]:
         ],
         "All zeros beside real text (LocalAI)": [
             chat("a chat", "all-zeros"),
-            Case("a completion", {"model": "all-zeros", "prompt": QUESTION}),
+            Scenario("a completion", {"model": "all-zeros", "prompt": QUESTION}),
         ],
         "A tool call cut short, whose markup the server never sends": [
             chat("client leaves", "usage-never", tools=TOOLS, stall_after=9, **WITH_USAGE),

@@ -14,7 +14,7 @@ import aiohttp
 
 from proxy.app import App
 from proxy.config import Address, Config, parse
-from proxy.demo.cases import Case, cases
+from proxy.demo.cases import Scenario, cases
 from proxy.demo.simulated import Exchange, Json, SimulatedServer, has_output
 from proxy.ledger import Reader
 from proxy.server.listener import Listener
@@ -98,7 +98,7 @@ def client_of(url: str) -> aiohttp.ClientSession:
     )
 
 
-async def ask(client: aiohttp.ClientSession, server: SimulatedServer, case: Case) -> Answered:
+async def ask(client: aiohttp.ClientSession, server: SimulatedServer, case: Scenario) -> Answered:
     async with client.post(case.path, json=case.body) as response:
         if response.status != 200:
             raise DemoError(f"'{case.label}' was answered with {response.status}: {await response.text()}")

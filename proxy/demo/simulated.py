@@ -34,7 +34,7 @@ TOKEN = re.compile(r"\s*\w+|\s*[^\w\s]|\s+")
 
 
 @dataclass(frozen=True)
-class Fault:
+class Misreport:
     """How the true usage is told: at the end of an answer, and on each chunk. None tells nothing."""
 
     final: Callable[[Usage], Usage] | None
@@ -59,12 +59,12 @@ def zeros(_: Usage) -> Usage:
 
 
 FAULTS = {
-    "usage-on-request": Fault(truthfully, truthfully),
-    "usage-never": Fault(None, None),
-    "usage-on-every-chunk": Fault(truthfully, truthfully, runs_unasked=True),
-    "stuck-at-one": Fault(truthfully, stuck_at_one, runs_unasked=True),
-    "prompt-as-completion": Fault(prompt_as_completion, prompt_as_completion, runs_unasked=True),
-    "all-zeros": Fault(zeros, zeros),
+    "usage-on-request": Misreport(truthfully, truthfully),
+    "usage-never": Misreport(None, None),
+    "usage-on-every-chunk": Misreport(truthfully, truthfully, runs_unasked=True),
+    "stuck-at-one": Misreport(truthfully, stuck_at_one, runs_unasked=True),
+    "prompt-as-completion": Misreport(prompt_as_completion, prompt_as_completion, runs_unasked=True),
+    "all-zeros": Misreport(zeros, zeros),
 }
 
 
@@ -129,10 +129,10 @@ def has_output(chunk: Json) -> bool:
     return any(delta.get("content") or delta.get("tool_calls") for delta in deltas)
 
 
-class Answer:
+class SimulatedAnswer:
     """One request's answer. `"stall_after": N` in a stream's request makes it hang after N chunks of output."""
 
-    def __init__(self, body: Json, fault: Fault) -> None:
+    def __init__(self, body: Json, fault: Misreport) -> None:
         self.body = body
         self.chat = "messages" in body
         self.fault = fault
@@ -193,7 +193,7 @@ class Answer:
 
 
 class SimulatedServer:
-    def __init__(self, models: Mapping[str, Fault] = FAULTS) -> None:
+    def __init__(self, models: Mapping[str, Misreport] = FAULTS) -> None:
         self._faults = models
         self._vocabulary: dict[int, str] = {}
         self.exchanges: deque[Exchange] = deque(maxlen=EXCHANGES_KEPT)
@@ -227,7 +227,7 @@ class SimulatedServer:
         body = await request.json()
         if body["model"] not in self._faults:
             return error(404, f"The simulated server has no such model. It has: {', '.join(self._faults)}.")
-        answer = Answer(body, self._faults[body["model"]])
+        answer = SimulatedAnswer(body, self._faults[body["model"]])
         self.exchanges.append(answer.exchange)
         if not body.get("stream"):
             return web.json_response(answer.whole())

@@ -51,7 +51,7 @@ class Position(NamedTuple):
     change_id: str
 
 
-class Batch(NamedTuple):
+class ChangeSet(NamedTuple):
     since: Position | None  # None: these are all the entries, not only the newer ones
     head: Position
     rows: list[Row]
@@ -78,14 +78,14 @@ def has_seen(db: Database, position: Position) -> bool:
     return not position.revision or bool(db.rows("SELECT 1 FROM directory_audit WHERE id = ?", [position.change_id]))
 
 
-def newer_than(db: Database, since: Position | None) -> Batch | None:
+def newer_than(db: Database, since: Position | None) -> ChangeSet | None:
     if (last := head(db)) == since:
         return None
     if since and not has_seen(db, since):
         since = None
     # With one bound and no statistics yet, PostgreSQL would plan for a third of the table.
     sql = "SELECT kind, name, revision, body FROM directory_entries WHERE revision > ? AND revision <= ?"
-    return Batch(since, last, db.rows(sql, [since.revision if since else 0, last.revision]))
+    return ChangeSet(since, last, db.rows(sql, [since.revision if since else 0, last.revision]))
 
 
 def earlier_subject(db: Database, author: Author) -> str | None:
@@ -118,7 +118,7 @@ def write(db: Database, change: Change, author: Author, entries: Entries, time_m
         write(db, each, Author(*who), entries, time_ms)
 
 
-def copy(batch: Batch, db: Database) -> bool:
+def copy(batch: ChangeSet, db: Database) -> bool:
     """Brings a copy up to a batch's head. The workers share one, so it may be there already. False if it has a gap."""
     held = head(db)
     if batch.since is None:

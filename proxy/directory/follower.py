@@ -7,7 +7,7 @@ from contextlib import closing
 
 from proxy.config import Config
 from proxy.directory import changes
-from proxy.directory.changes import Author, Batch, Change, Position
+from proxy.directory.changes import Author, Change, ChangeSet, Position
 from proxy.directory.database import COPY_NAME, FILE_NAME, SECONDS, Database, SqliteDatabase, database_of
 from proxy.directory.entries import Edit, Entries
 from proxy.ledger import LedgerError
@@ -71,7 +71,7 @@ class Follower:
             self._adopt(batch)
         return change.subject, False
 
-    def _adopt(self, batch: Batch) -> None:
+    def _adopt(self, batch: ChangeSet) -> None:
         if batch.since is None and self._position and self._copy_is_stale_since is None:
             log.warning("the directory's database has been replaced or restored; what it holds now is in force")
         edits, is_first = batch.edits(), batch.since is None and not self._entries.revision
@@ -83,7 +83,7 @@ class Follower:
         if not is_first:
             self._keep(batch)
 
-    def _keep(self, batch: Batch) -> None:
+    def _keep(self, batch: ChangeSet) -> None:
         if (copy := self._copy) is None or not (batch.head.revision or self._has_owner or copy.path.exists()):
             return
         try:
@@ -131,6 +131,6 @@ class Follower:
                 source.rows("DELETE FROM webhook_deliveries")
 
 
-def _everything_in(db: Database) -> Batch | None:
+def _everything_in(db: Database) -> ChangeSet | None:
     with db.transaction(None, read_only=True):
         return changes.newer_than(db, None)

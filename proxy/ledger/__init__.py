@@ -6,7 +6,6 @@ owner      one process that writes to it
 checkpoint an open request as it would be billed now; it becomes a record if its owner dies
 totals     sums by quarter hour and by day, which outlive the records
 archive    the optional PostgreSQL database that every replica ships its records to
-loose      billed, but not yet in the totals that a query reads; every query adds these in
 """
 
 from proxy.ledger.errors import ArchiveError, LedgerError, TooMuch

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from proxy.ledger import sums
 from proxy.ledger.rows import stored_name, stored_tag
-from proxy.ledger.stores import Loose, Store, Totalled
+from proxy.ledger.stores import Store, Totalled, Untotalled
 from proxy.ledger.sums import DAY_MS, DETAILS, QUARTER_MS, Selection, began_in, totals_in
 
 
@@ -26,7 +26,7 @@ _SUMMARIES = (
 _NO_SUMMARY = _Summary("", set(), ())
 
 
-class Part(NamedTuple):
+class Subquery(NamedTuple):
     store: Store
     relation: str
     period: str
@@ -59,7 +59,9 @@ class Part(NamedTuple):
         return "CAST('' AS TEXT)" if self.without_details and name in DETAILS else DETAILS.get(name, name)
 
 
-def parts(totalled: Totalled | None, loose: Loose | None, selection: Selection, by: Sequence[str]) -> Iterator[Part]:
+def parts(
+    totalled: Totalled | None, untotalled: Untotalled | None, selection: Selection, by: Sequence[str]
+) -> Iterator[Subquery]:
     since, until = selection.since_ms, selection.until_ms
     if totalled:
         summary = next((each for each in _SUMMARIES if each.names.issuperset([*by, *selection.only])), _NO_SUMMARY)
@@ -68,20 +70,20 @@ def parts(totalled: Totalled | None, loose: Loose | None, selection: Selection, 
         for width, start, stop in sums.cover(max(since, extent.start), min(until, extent.stop), widths):
             if width in summary.widths:
                 period = f"per = '{summary.per}' AND {totals_in(width, start, stop)}"
-                yield Part(totalled, "summaries", period, sums.SUM_TOTALS)
+                yield Subquery(totalled, "summaries", period, sums.SUM_TOTALS)
             elif width:
                 yield from _from_totals(totalled, totals_in(width, start, stop), selection, by)
             else:
-                yield Part(totalled, totalled.records, began_in(start, stop), sums.SUM_RECORDS)
-    if loose and since < loose.extent.stop and loose.extent.start < until:
-        yield Part(loose, loose.records, began_in(since, until), sums.SUM_RECORDS)
+                yield Subquery(totalled, totalled.records, began_in(start, stop), sums.SUM_RECORDS)
+    if untotalled and since < untotalled.extent.stop and untotalled.extent.start < until:
+        yield Subquery(untotalled, untotalled.records, began_in(since, until), sums.SUM_RECORDS)
 
 
-def _from_totals(store: Totalled, period: str, selection: Selection, by: Sequence[str]) -> Iterator[Part]:
+def _from_totals(store: Totalled, period: str, selection: Selection, by: Sequence[str]) -> Iterator[Subquery]:
     if DETAILS.keys().isdisjoint([*by, *selection.only]):
-        yield Part(store, store.totals, period, sums.SUM_TOTALS)
+        yield Subquery(store, store.totals, period, sums.SUM_TOTALS)
         return
-    yield Part(store, store.detail_totals, period, sums.SUM_TOTALS)
+    yield Subquery(store, store.detail_totals, period, sums.SUM_TOTALS)
     if all("" in names for column, names in selection.only.items() if column in DETAILS):
-        yield Part(store, store.totals, period, sums.SUM_TOTALS, without_details=True)
-        yield Part(store, store.detail_totals, period, sums.SUBTRACT_TOTALS, without_details=True)
+        yield Subquery(store, store.totals, period, sums.SUM_TOTALS, without_details=True)
+        yield Subquery(store, store.detail_totals, period, sums.SUBTRACT_TOTALS, without_details=True)

@@ -14,7 +14,7 @@ from proxy.ledger import file, owners
 from proxy.ledger.errors import LedgerError
 from proxy.ledger.shipper import archived_seq
 from proxy.ledger.snapshot import Snapshot
-from proxy.ledger.stores import InArchive, InFile, Loose
+from proxy.ledger.stores import InArchive, InFile, Untotalled
 from proxy.usage import UNLIMITED
 
 if TYPE_CHECKING:
@@ -67,10 +67,10 @@ class Reader:
             stack.callback(db.rollback)
             if archive:
                 records, audits = (_held_through(archive, db, table) for table in ("records", "audits"))
-                yield Snapshot(InArchive(archive), Loose(db, dead, records, audits, _settled(archive, db, dead)))
+                yield Snapshot(InArchive(archive), Untotalled(db, dead, records, audits, _settled(archive, db, dead)))
             else:
                 totalled = InFile(db)
-                yield Snapshot(totalled, Loose(db, dead, totalled.through, file.last_seq(db, "audits")))
+                yield Snapshot(totalled, Untotalled(db, dead, totalled.through, file.last_seq(db, "audits")))
 
     def arrived_through(self, seconds: float) -> int:
         """No record will ever take a place before this one. Replicas commit out of order, so it waits for them."""

@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import add
 from typing import NamedTuple
 
-from proxy.ledger.grouping import Part
+from proxy.ledger.grouping import Subquery
 from proxy.ledger.rows import original_name
 from proxy.ledger.sums import SUM_RECORDS, Selection
 
@@ -18,7 +18,7 @@ class Size(NamedTuple):
     cost: float = 0  # near enough to rank by, and never to bill by
 
 
-def tenant_sizes(parts: Iterable[Part], selection: Selection) -> dict[str, Size]:
+def tenant_sizes(parts: Iterable[Subquery], selection: Selection) -> dict[str, Size]:
     """The selection must not ask for the records that lack a detail, since those are found by subtracting."""
     names, parameters = selection.names()
     sizes: dict[str, Size] = {}

@@ -18,7 +18,7 @@ from proxy.ledger.months import Closing
 from proxy.ledger.rows import Row, is_shortened, joined_cost, original_name, recorded_name, row_record, stored_name
 from proxy.ledger.search import Place, RecordPage
 from proxy.ledger.sizes import Size, tenant_sizes
-from proxy.ledger.stores import COLUMNS, Loose, Store, Totalled, by_time
+from proxy.ledger.stores import COLUMNS, Store, Totalled, Untotalled, by_time
 from proxy.ledger.sums import END_OF_TIME_MS, QUARTER_MS, Drift, Selection, Totals, began_in
 from proxy.usage import UNLIMITED, Record, Spending
 
@@ -28,9 +28,9 @@ _SPENT_BY = ("origin", "tally", "key_id", "model")
 
 
 class Snapshot:
-    def __init__(self, totalled: Totalled | None, loose: Loose | None) -> None:
+    def __init__(self, totalled: Totalled | None, loose: Untotalled | None) -> None:
         self._totalled = totalled
-        self._loose = loose
+        self._untotalled = loose
         self._stores: list[Store] = [store for store in (totalled, loose) if store]
 
     @property
@@ -133,7 +133,9 @@ class Snapshot:
         """The audit's findings for each upstream and model."""
         found, by = defaultdict(list), ("upstream", "model")
         for store in self._stores:
-            part = grouping.Part(store, store.audits, began_in(selection.since_ms, selection.until_ms), sums.SUM_AUDITS)
+            part = grouping.Subquery(
+                store, store.audits, began_in(selection.since_ms, selection.until_ms), sums.SUM_AUDITS
+            )
             for key, row in _groups(store.rows(*part.query(selection, by)), by):
                 found[_original(key)].append(row)
         return {key: Drift(*(int(sum(column)) for column in zip(*rows, strict=True))) for key, rows in found.items()}
@@ -207,18 +209,18 @@ class Snapshot:
     def _shared(self, sql: str, *parameters: object) -> list[Row]:
         return self._totalled.rows(sql, parameters) if self._totalled else []
 
-    def _parts(self, selection: Selection, by: Sequence[str]) -> Iterator[grouping.Part]:
+    def _parts(self, selection: Selection, by: Sequence[str]) -> Iterator[grouping.Subquery]:
         since, until = (
             sums.round_up(edge, QUARTER_MS) if edge < self.dropped_before_ms else edge
             for edge in (selection.since_ms, selection.until_ms)
         )
-        return grouping.parts(self._totalled, self._loose, replace(selection, since_ms=since, until_ms=until), by)
+        return grouping.parts(self._totalled, self._untotalled, replace(selection, since_ms=since, until_ms=until), by)
 
     def _uncommitted(self, records: Sequence[Record]) -> Sequence[Record]:
-        if not records or not self._loose:
+        if not records or not self._untotalled:
             return records
         ids = msgspec.json.encode([stored_name(record.id) for record in records]).decode()
-        rows = self._loose.rows("SELECT id FROM records WHERE id IN (SELECT value FROM json_each(?))", [ids])
+        rows = self._untotalled.rows("SELECT id FROM records WHERE id IN (SELECT value FROM json_each(?))", [ids])
         committed = {original_name(row[0]) for row in rows}
         return [record for record in records if record.id not in committed]
 

@@ -1,6 +1,6 @@
 """The two halves of a snapshot. Every billed request is in exactly one of them.
 
-Totalled is what some `totals` table covers, in PostgreSQL or else in the file. Loose is the rest of the file: its
+Totalled is what some `totals` table covers, in PostgreSQL or else in the file. Untotalled is the rest of the file: its
 newest records, and the checkpoints of dead processes.
 """
 
@@ -142,7 +142,7 @@ class InFile(_InSqlite, Totalled):
         return _pages(self._db, selection, range(self.through + 1), self.extent)
 
 
-class Loose(_InSqlite):
+class Untotalled(_InSqlite):
     def __init__(
         self,
         db: sqlite3.Connection,

@@ -40,7 +40,7 @@ class _Call(NamedTuple):
     replay: bool
 
 
-class Channel:
+class RedisChannel:
     def __init__(self, settings: config.Redis, topology: "Topology", scripts: Mapping[bytes | str | int, str]) -> None:
         self._settings = settings
         self.up = False

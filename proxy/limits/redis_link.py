@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from proxy import config
 from proxy.limits.model import escaped
-from proxy.limits.redis_channel import Channel, Command
+from proxy.limits.redis_channel import Command, RedisChannel
 
 if TYPE_CHECKING:
     from proxy.limits.topology import Address
@@ -32,8 +32,8 @@ class RedisLink:
         self._cluster = redis_cluster.ClusterMap(settings) if settings.cluster else None
         self._key_slot = key_slot
         # Until a Cluster's map has been read, this channel stays down and keeps what is posted.
-        first = Channel(settings, topology.topology_of(settings), self._scripts)
-        self._channels: dict[Address | None, Channel] = {None: first}
+        first = RedisChannel(settings, topology.topology_of(settings), self._scripts)
+        self._channels: dict[Address | None, RedisChannel] = {None: first}
         self._first_slots, self._by_range = [0], [first]
         self._retired_connections = 0
         self._remapping = asyncio.Lock()
@@ -67,7 +67,7 @@ class RedisLink:
         """The braces keep a tenant's keys on one node of a Cluster."""
         return f"{self.prefix}:{{{escaped(tenant)}}}:{name}".encode()
 
-    def channel(self, tenant: str) -> Channel:
+    def channel(self, tenant: str) -> RedisChannel:
         return self._by_range[0] if self._cluster is None else self._holder(self.key(tenant, ""))
 
     async def call(self, *command: bytes | str | int) -> Any:
@@ -106,13 +106,13 @@ class RedisLink:
         if self._cluster:
             await self._cluster.close()
 
-    def _route(self, command: Command) -> Channel:
+    def _route(self, command: Command) -> RedisChannel:
         if self._cluster is None:
             return self._by_range[0]
         key = command[3] if command[0] in ("EVAL", "EVALSHA") else command[1]
         return self._holder(key if isinstance(key, bytes) else str(key).encode())
 
-    def _holder(self, key: bytes) -> Channel:
+    def _holder(self, key: bytes) -> RedisChannel:
         return self._by_range[bisect(self._first_slots, self._key_slot(key)) - 1]
 
     async def _remap(self) -> None:
@@ -128,7 +128,7 @@ class RedisLink:
                     self.fail(error)
                 return
             new = {
-                address: Channel(self.settings, ClusterMaster(self.settings, address), self._scripts)
+                address: RedisChannel(self.settings, ClusterMaster(self.settings, address), self._scripts)
                 for address in set(masters.values()) - set(self._channels)
             }
             await asyncio.gather(*(channel.connect(REPLAY_SECONDS) for channel in new.values()))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from proxy.metrics import catalog
-from proxy.metrics.instruments import Counter, Gauge
+from proxy.metrics.instruments import CounterMetric, GaugeMetric
 from proxy.metrics.labels import OTHER, Names
 from proxy.metrics.table import Table
 
@@ -14,11 +14,11 @@ class BillingMetrics:
     def __init__(self, table: Table, tenants: Names, clock: Callable[[], float]) -> None:
         self._tenants = tenants
         self._clock = clock
-        self._balance = Gauge(table, catalog.CREDIT_BALANCE)
-        self._low = Gauge(table, catalog.CREDIT_LOW)
-        self._attempts = Counter(table, catalog.WEBHOOK_ATTEMPTS)
-        self._pending = Gauge(table, catalog.WEBHOOK_PENDING)
-        self._oldest = Gauge(table, catalog.WEBHOOK_OLDEST)
+        self._balance = GaugeMetric(table, catalog.CREDIT_BALANCE)
+        self._low = GaugeMetric(table, catalog.CREDIT_LOW)
+        self._attempts = CounterMetric(table, catalog.WEBHOOK_ATTEMPTS)
+        self._pending = GaugeMetric(table, catalog.WEBHOOK_PENDING)
+        self._oldest = GaugeMetric(table, catalog.WEBHOOK_OLDEST)
 
     def balance(self, tenant: str, balance: float, low: bool, lifetime: float) -> None:
         now = self._clock()

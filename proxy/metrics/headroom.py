@@ -11,7 +11,7 @@ from typing import Protocol
 
 from proxy.config import Config, Limits
 from proxy.metrics import catalog
-from proxy.metrics.instruments import VALUE, Gauge
+from proxy.metrics.instruments import VALUE, GaugeMetric
 from proxy.metrics.labels import OTHER
 from proxy.metrics.table import Labels, Table
 from proxy.usage import PICOS
@@ -29,8 +29,8 @@ class TenantLimits(Protocol):
 
 class HeadroomGauges:
     def __init__(self, table: Table, config: Config, clock: Callable[[], float]) -> None:
-        self._size = Gauge(table, catalog.LIMIT_SIZE)
-        self._remaining = Gauge(table, catalog.LIMIT_REMAINING)
+        self._size = GaugeMetric(table, catalog.LIMIT_SIZE)
+        self._remaining = GaugeMetric(table, catalog.LIMIT_REMAINING)
         self._zone = config.zone
         self._clock = clock
         self._tenants: TenantLimits | None = None

@@ -20,13 +20,13 @@ class _Instrument:
         self.places = table.places(family)
 
 
-class Counter(_Instrument):
+class CounterMetric(_Instrument):
     def add(self, labels: Labels, amount: int = 1) -> None:
         at = self.places.get(labels) or self._table.place(self._family, labels, 1)
         self._table.cells[at] += amount
 
 
-class Follower(Counter):
+class MirroredCounter(CounterMetric):
     """A counter for a total that this process keeps elsewhere. It adds to what earlier processes left."""
 
     _seen = 0
@@ -44,7 +44,7 @@ class Histogram(_Instrument):
         cells[at + 1 + bisect_left(buckets, seconds)] += 1
 
 
-class Gauge(_Instrument):
+class GaugeMetric(_Instrument):
     def set(self, labels: Labels, value: float, now: float, expires_at: float) -> None:
         cells = self._table.cells
         at = self.places.get(labels) or self._table.place(self._family, labels, 3)

@@ -10,7 +10,7 @@ from proxy.config import Config
 from proxy.metrics import catalog
 from proxy.metrics.billing import BillingMetrics
 from proxy.metrics.headroom import HeadroomGauges, TenantLimits
-from proxy.metrics.instruments import Counter, Histogram
+from proxy.metrics.instruments import CounterMetric, Histogram
 from proxy.metrics.labels import MAX_UNLISTED_MODELS, MAX_UNLISTED_TENANTS, OTHER, Names
 from proxy.metrics.scrape import Scraper
 from proxy.metrics.table import Table
@@ -36,19 +36,19 @@ class Metrics:
         self._vitals = Vitals(table)
         self._headroom = HeadroomGauges(table, config, clock)
         self.billing = BillingMetrics(table, self._tenants, clock)
-        self._tokens = Counter(table, catalog.TOKENS)
-        self._cached_tokens = Counter(table, catalog.CACHED_TOKENS)
-        self._reasoning_tokens = Counter(table, catalog.REASONING_TOKENS)
-        self._audio = Counter(table, catalog.AUDIO)
-        self._cost = Counter(table, catalog.COST)
-        self._requests = Counter(table, catalog.REQUESTS)
-        self._refusals = Counter(table, catalog.REFUSALS)
-        self._observed = Counter(table, catalog.OBSERVED)
-        self._counts = Counter(table, catalog.COUNTS)
-        self._corrections = Counter(table, catalog.CORRECTIONS)
-        self._odd = Counter(table, catalog.ODD)
-        self._audited_tokens = Counter(table, catalog.AUDITED_TOKENS)
-        self._upstream_requests = Counter(table, catalog.UPSTREAM_REQUESTS)
+        self._tokens = CounterMetric(table, catalog.TOKENS)
+        self._cached_tokens = CounterMetric(table, catalog.CACHED_TOKENS)
+        self._reasoning_tokens = CounterMetric(table, catalog.REASONING_TOKENS)
+        self._audio = CounterMetric(table, catalog.AUDIO)
+        self._cost = CounterMetric(table, catalog.COST)
+        self._requests = CounterMetric(table, catalog.REQUESTS)
+        self._refusals = CounterMetric(table, catalog.REFUSALS)
+        self._observed = CounterMetric(table, catalog.OBSERVED)
+        self._counts = CounterMetric(table, catalog.COUNTS)
+        self._corrections = CounterMetric(table, catalog.CORRECTIONS)
+        self._odd = CounterMetric(table, catalog.ODD)
+        self._audited_tokens = CounterMetric(table, catalog.AUDITED_TOKENS)
+        self._upstream_requests = CounterMetric(table, catalog.UPSTREAM_REQUESTS)
         self._first_token = Histogram(table, catalog.FIRST_TOKEN)
         self._per_token = Histogram(table, catalog.PER_TOKEN)
         self._duration = Histogram(table, catalog.DURATION)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from proxy import logs
 from proxy.metrics import catalog
 from proxy.metrics.catalog import Family
-from proxy.metrics.instruments import Follower, Gauge
+from proxy.metrics.instruments import GaugeMetric, MirroredCounter
 from proxy.metrics.table import Labels, Table
 
 LIFETIME = 10.0
@@ -39,9 +39,9 @@ class State(NamedTuple):
 
 class Vitals:
     def __init__(self, table: Table) -> None:
-        self._gauges = {family: Gauge(table, family) for family in _FAMILIES}
-        self._cpu = Follower(table, catalog.CPU)
-        self._log_lines_dropped = Follower(table, catalog.LOG_LINES_DROPPED)
+        self._gauges = {family: GaugeMetric(table, family) for family in _FAMILIES}
+        self._cpu = MirroredCounter(table, catalog.CPU)
+        self._log_lines_dropped = MirroredCounter(table, catalog.LOG_LINES_DROPPED)
 
     def publish(self, state: State, streams: int, config_rejected: bool, now: float) -> None:
         """Set these gauges and withdraw all others: those of removed upstreams, and of a worker that was replaced."""

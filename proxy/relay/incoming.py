@@ -8,7 +8,7 @@ from typing import TypeAlias
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
-from proxy.buffers import FREE_BYTES, Lease
+from proxy.buffers import FREE_BYTES, BufferLease
 from proxy.config import Config
 from proxy.refusal import Refusal, bad_request
 from proxy.upstreams import inflater
@@ -20,7 +20,7 @@ Check: TypeAlias = Callable[[], Awaitable[None]]
 
 
 async def read_body(
-    request: web.BaseRequest, config: Config, lease: Lease | None = None, refuse_early: Check | None = None
+    request: web.BaseRequest, config: Config, lease: BufferLease | None = None, refuse_early: Check | None = None
 ) -> bytes:
     """The body, inflated if it was compressed. `refuse_early` is asked before a large one is read, and after a wait."""
     limit, content = config.max_request_bytes, request.content
@@ -45,7 +45,7 @@ async def read_body(
 
 class _Body:
     def __init__(
-        self, codec: inflater.Inflater | None, limit: int, lease: Lease | None, refuse_early: Check | None
+        self, codec: inflater.Inflater | None, limit: int, lease: BufferLease | None, refuse_early: Check | None
     ) -> None:
         self._codec = codec
         self._limit = limit

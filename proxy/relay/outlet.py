@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 
-from proxy.buffers import Lease
+from proxy.buffers import BufferLease
 from proxy.config import Config
 from proxy.relay.headers import allow_browsers
 from proxy.upstreams import Reply
@@ -41,7 +41,7 @@ class Outlet:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
         return self._transport.get_write_buffer_size() > self._pauses_at
 
-    def read_ahead(self, lease: Lease) -> bool:
+    def read_ahead(self, lease: BufferLease) -> bool:
         """Makes room for a client that is behind, if the bounds allow. False if the sender must `catch_up`."""
         unsent = self._transport.get_write_buffer_size()
         if unsent <= self._pauses_at:

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 
 from proxy.accounting import Account
-from proxy.buffers import Lease
+from proxy.buffers import BufferLease
 from proxy.relay.outlet import Outlet
 from proxy.upstreams import Failure, Reply
 from proxy.usage import UNLIMITED, Outcome
@@ -22,7 +22,7 @@ BACKLOG_BYTES = 16 << 20
 
 class StreamRelay:
     def __init__(
-        self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, idle_seconds: float, lease: Lease
+        self, reply: Reply, stream: Stream, outlet: Outlet, account: Account, idle_seconds: float, lease: BufferLease
     ) -> None:
         self._reply = reply
         self._stream = stream

@@ -3,7 +3,7 @@
 import io
 
 from proxy.accounting import Account
-from proxy.buffers import Lease
+from proxy.buffers import BufferLease
 from proxy.config import Config
 from proxy.refusal import Refusal
 from proxy.upstreams import Failure, Fault, Reply
@@ -20,7 +20,7 @@ async def judged(reply: Reply, body: bytes, account: Account) -> bytes:
     return body
 
 
-async def read_whole(reply: Reply, config: Config, lease: Lease) -> bytes:
+async def read_whole(reply: Reply, config: Config, lease: BufferLease) -> bytes:
     if reply.body is not None:
         reply.release()
         return reply.body

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from proxy.metrics import CONTENT_TYPE
-from proxy.server.listener import Handler
+from proxy.server.connection import Handler
 
 MOST_CONNECTIONS = 128
 

@@ -33,7 +33,7 @@ class Stop:
 
 
 @dataclass
-class Answer:
+class Acknowledgement:
     """To a Start or a Reconfigure, in the order in which they were sent."""
 
     error: str | None = None
@@ -50,7 +50,7 @@ class Leaving:
     """The worker was sent SIGTERM: it is draining, and will answer nothing more."""
 
 
-Message = Start | Reconfigure | Rejection | Stop | Answer | Pulse | Leaving
+Message = Start | Reconfigure | Rejection | Stop | Acknowledgement | Pulse | Leaving
 
 PULSE_SECONDS = 0.25
 

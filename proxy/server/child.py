@@ -13,7 +13,17 @@ import sys
 
 from proxy.server import runtime
 from proxy.server.admin import MOST_CONNECTIONS
-from proxy.server.channel import PULSE_SECONDS, Answer, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
+from proxy.server.channel import (
+    PULSE_SECONDS,
+    Acknowledgement,
+    Channel,
+    Leaving,
+    Pulse,
+    Reconfigure,
+    Rejection,
+    Start,
+    Stop,
+)
 from proxy.server.engine import ServerError
 from proxy.server.listener import Listener
 from proxy.server.tasks import finishes_before
@@ -44,7 +54,7 @@ class Child:
                 duty.cancel()
 
     async def _serve(self) -> None:
-        self._channel.send(Answer(banner=tuple(await self._worker.start())))
+        self._channel.send(Acknowledgement(banner=tuple(await self._worker.start())))
         self._managing.start()
         while True:
             config = await asyncio.to_thread(pickle.loads, await self._configs.get())
@@ -53,9 +63,9 @@ class Child:
             except Exception as error:
                 if not isinstance(error, ServerError):
                     log.exception("applying the config failed")
-                self._channel.send(Answer(str(error)))
+                self._channel.send(Acknowledgement(str(error)))
             else:
-                self._channel.send(Answer())
+                self._channel.send(Acknowledgement())
 
     async def _obey(self) -> None:
         while message := await self._channel.receive():
@@ -92,7 +102,7 @@ async def _main(listening: socket.socket, managing: socket.socket, end: socket.s
         if isinstance(start, Start):
             await Child(channel, start, listening, managing).run()
     except ServerError as error:
-        channel.send(Answer(str(error)))
+        channel.send(Acknowledgement(str(error)))
         return 1
     finally:
         channel.close()

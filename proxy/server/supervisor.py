@@ -19,7 +19,7 @@ from aiohttp import web
 from proxy import logs
 from proxy.config import Config
 from proxy.metrics import SharedMetrics
-from proxy.server.channel import Answer, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
+from proxy.server.channel import Acknowledgement, Channel, Leaving, Pulse, Reconfigure, Rejection, Start, Stop
 from proxy.server.engine import ServerError
 from proxy.server.handover import Handover
 
@@ -37,7 +37,7 @@ class WorkerProcess:
         self.started = False
         self.left = asyncio.Event()  # it is dead or draining
         self.unready: str | None = None
-        self._answers: deque[asyncio.Future[Answer | None]] = deque()
+        self._answers: deque[asyncio.Future[Acknowledgement | None]] = deque()
         self._silent_seconds = 0
         self.ended = asyncio.create_task(self._listen())
 
@@ -52,9 +52,9 @@ class WorkerProcess:
             process = await asyncio.create_subprocess_exec(*command, pass_fds=descriptors, env=environment)
         return cls(process, await Channel.over(ours))
 
-    def ask(self, message: Start | Reconfigure) -> asyncio.Future[Answer | None]:
+    def ask(self, message: Start | Reconfigure) -> asyncio.Future[Acknowledgement | None]:
         """The answer is None if the worker leaves first."""
-        answer: asyncio.Future[Answer | None] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Acknowledgement | None] = asyncio.get_running_loop().create_future()
         if self.left.is_set():
             answer.set_result(None)
         else:
@@ -68,7 +68,7 @@ class WorkerProcess:
             self._silent_seconds = 0
             if isinstance(message, Pulse):
                 self.unready = message.unready
-            elif isinstance(message, Answer):
+            elif isinstance(message, Acknowledgement):
                 self._answer(message)
             elif isinstance(message, Leaving):
                 self._leave()
@@ -83,7 +83,7 @@ class WorkerProcess:
         while self._answers:
             self._answer(None)
 
-    def _answer(self, answer: Answer | None) -> None:
+    def _answer(self, answer: Acknowledgement | None) -> None:
         if self._answers and not (waiting := self._answers.popleft()).cancelled():
             waiting.set_result(answer)
 
@@ -161,7 +161,7 @@ class Supervisor:
         answers = await asyncio.gather(*(worker.ask(Reconfigure(self._config)) for worker in self._workers))
         return [answer.error for answer in answers if answer and answer.error is not None]
 
-    async def _launch(self) -> tuple[WorkerProcess, asyncio.Future[Answer | None]]:
+    async def _launch(self) -> tuple[WorkerProcess, asyncio.Future[Acknowledgement | None]]:
         try:
             worker = await WorkerProcess.spawn(self._socket, self._handover.socket)
         except OSError as error:
@@ -172,7 +172,7 @@ class Supervisor:
         worker.channel.send(Rejection(self._rejected))
         return worker, answer
 
-    async def _started(self, worker: WorkerProcess, pending: asyncio.Future[Answer | None]) -> list[str]:
+    async def _started(self, worker: WorkerProcess, pending: asyncio.Future[Acknowledgement | None]) -> list[str]:
         answer = await pending
         if answer is None or answer.error is not None:
             raise ServerError(answer.error if answer else f"while starting, {_obituary(worker)}")

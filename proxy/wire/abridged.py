@@ -55,7 +55,7 @@ class AbridgedBody:
         if not text.endswith(MARK):
             return text
         head, number, _ = text.rsplit(MARK, 2)
-        return head + str(jsontext.loads(b'"%b"' % self._holes[int(number)]))
+        return head + str(jsontext.loads(b'"' + self._holes[int(number)] + b'"'))
 
     @property
     def hides_text(self) -> bool:

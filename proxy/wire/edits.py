@@ -4,7 +4,7 @@ import re
 
 from proxy.policy import Action, Policy, Rules, writes
 from proxy.wire import jsontext
-from proxy.wire.audio.form import Form
+from proxy.wire.audio.form import MultipartForm
 from proxy.wire.fields import Fields
 from proxy.wire.stream import MAX_CHOICES
 
@@ -16,7 +16,7 @@ def edit_fields(fields: Fields, policy: Policy) -> None:
         _edit(fields, policy.rules, policy.prefix)
 
 
-def form_edits(form: Form, policy: Policy) -> dict[str, bytes | None]:
+def form_edits(form: MultipartForm, policy: Policy) -> dict[str, bytes | None]:
     """A form has no nesting and no types, so only plain values are set in it."""
     changes: dict[str, bytes | None] = {}
     for part in form.parts:

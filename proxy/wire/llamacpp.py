@@ -42,7 +42,7 @@ class _PartialResult(Struct, gc=False):
 _SHAPE = Shape(_PartialResult, Part.TEXT, "content", "stop", "index")
 
 
-class Layout(NamedTuple):
+class AnswerFormat(NamedTuple):
     """What a request makes of its answer."""
 
     prompts: int
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
     shown: Collection[str]  # the members that a last result keeps; empty for all of them
 
     @classmethod
-    def of(cls, fields: Fields, prompt_count: int) -> "Layout":
+    def of(cls, fields: Fields, prompt_count: int) -> "AnswerFormat":
         per_prompt = max(fields.integer("n_cmpl") or fields.integer("n") or 1, 1)
         layout = cls(max(prompt_count, 1), per_prompt, fields.array("response_fields") or ())
         if layout.choices > MAX_CHOICES:
@@ -104,7 +104,7 @@ class Completion(JsonCall):
         super().__init__(fields)
         self.stream = bool(fields.flag("stream"))
         self.prompt, prompt_count = self._read_prompt(fields)
-        self._layout = Layout.of(fields, prompt_count)
+        self._layout = AnswerFormat.of(fields, prompt_count)
         self.choices = self._layout.choices
 
     def _read_prompt(self, fields: Fields) -> tuple[Prompt, int]:
@@ -136,7 +136,7 @@ class EitherCompletions(Completions):
 
     def __init__(self, fields: Fields) -> None:
         super().__init__(fields)
-        self._layout = Layout.of(fields, len(self.prompt.inputs))
+        self._layout = AnswerFormat.of(fields, len(self.prompt.inputs))
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         chunks = super().open_stream(framer, injected, usage_on_finish)
@@ -163,7 +163,7 @@ class Embedding(Embeddings):
 class ResultStream(Stream):
     """Every result has running counts. The stream has no last event of its own: it ends when every choice has."""
 
-    def __init__(self, framer: Framer, layout: Layout) -> None:
+    def __init__(self, framer: Framer, layout: AnswerFormat) -> None:
         super().__init__(framer)
         self._layout = layout
         self._counts: dict[int, Report] = {}

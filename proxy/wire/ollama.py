@@ -92,7 +92,7 @@ class _Generation(JsonCall):
         return _with_counts(answer, usage)
 
 
-class Chat(_Generation):
+class OllamaChat(_Generation):
     no_output: ClassVar[dict[str, Any]] = {"message": {"role": "assistant", "content": ""}}
 
     def _read_prompt(self, fields: Fields) -> Prompt | None:

@@ -50,7 +50,7 @@ ROUTES: dict[tuple[str, str], Metered | Free] = {
     ("POST", "/audio/transcriptions"): Metered(Transcription),
     ("POST", "/v1/audio/translations"): Metered(Transcription),
     ("POST", "/audio/translations"): Metered(Transcription),
-    ("POST", "/api/chat"): Metered(ollama.Chat, OLLAMA),
+    ("POST", "/api/chat"): Metered(ollama.OllamaChat, OLLAMA),
     ("POST", "/api/generate"): Metered(ollama.Generate, OLLAMA),
     ("POST", "/api/embed"): Metered(ollama.Embed, OLLAMA),
     ("POST", "/api/embeddings"): Metered(ollama.LegacyEmbed, OLLAMA),

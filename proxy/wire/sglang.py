@@ -20,7 +20,7 @@ from proxy.wire.fields import Fields
 from proxy.wire.finishes import finish_of
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import as_list, as_object, utf8
-from proxy.wire.llamacpp import Layout, read_results
+from proxy.wire.llamacpp import AnswerFormat, read_results
 from proxy.wire.stream import MAX_CHOICES, UNSEEN, Stream
 
 DEFAULT_CAP = 128  # the server's, when the key is left out; null lifts it
@@ -49,7 +49,7 @@ class SglangGenerate(JsonCall):
         caps = [each.cap(_CAP) if each.has(_CAP) else DEFAULT_CAP for each in samplings]
         self.cap = None if None in caps else max(filter(None, caps))
         per_prompt = max(1, *(each.integer("n") or 1 for each in samplings))
-        self._layout = Layout(max(len(self.prompt.inputs), 1), per_prompt, ())
+        self._layout = AnswerFormat(max(len(self.prompt.inputs), 1), per_prompt, ())
         self.choices = self._layout.choices
         if self.choices > MAX_CHOICES:
             raise bad_request(f"The request asks for more than {MAX_CHOICES} choices, over all of its prompts.", "n")
@@ -80,7 +80,7 @@ class SglangGenerate(JsonCall):
 
 
 class GenerateStream(Stream):
-    def __init__(self, framer: Framer, layout: Layout) -> None:
+    def __init__(self, framer: Framer, layout: AnswerFormat) -> None:
         super().__init__(framer)
         self._layout = layout
         self._counts: dict[int, Report] = {}

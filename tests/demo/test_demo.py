@@ -101,7 +101,7 @@ def test_a_wrong_bill_is_shown_as_wrong(monkeypatch):
     def one_more(usage):
         return Usage(usage.prompt_tokens + 1, usage.completion_tokens)
 
-    monkeypatch.setitem(simulated.FAULTS, "all-zeros", simulated.Fault(one_more, one_more))
+    monkeypatch.setitem(simulated.FAULTS, "all-zeros", simulated.Misreport(one_more, one_more))
     done = CliRunner().invoke(main, ["demo"])
     assert done.exit_code == 1
     assert "22 + 10 ✗" in done.output

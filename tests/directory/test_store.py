@@ -55,9 +55,9 @@ async def test_a_follower_reads_only_what_is_new_and_keeps_other_tenants_callers
         await tenants.put_tenant(writer, name, {})
     a, b = [(await keys.create_key(writer, name, NewKey())).key for name in "ab"]
     await follower.store.refresh()
-    untouched, rows, edits = caller_of(follower, a), [], changes.Batch.edits
+    untouched, rows, edits = caller_of(follower, a), [], changes.ChangeSet.edits
     assert caller_of(follower, b).limits is None
-    monkeypatch.setattr(changes.Batch, "edits", lambda batch: rows.extend(batch.rows) or edits(batch))
+    monkeypatch.setattr(changes.ChangeSet, "edits", lambda batch: rows.extend(batch.rows) or edits(batch))
 
     await tenants.patch_tenant(writer, "b", {"limits": {"tokens_per_day": 5}})
 
@@ -72,8 +72,8 @@ async def test_a_restart_reads_from_postgres_only_what_its_copy_lacks(start, pos
     await tenants.put_tenant(writer, "early", {})
     await (await start(**shared)).store.close()
     await tenants.put_tenant(writer, "late", {})
-    batches, edits = [], changes.Batch.edits
-    monkeypatch.setattr(changes.Batch, "edits", lambda batch: batches.append(batch) or edits(batch))
+    batches, edits = [], changes.ChangeSet.edits
+    monkeypatch.setattr(changes.ChangeSet, "edits", lambda batch: batches.append(batch) or edits(batch))
 
     restarted = await start(**shared)
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from proxy.metrics import Metrics, SharedMetrics, State, UpstreamState, catalog, exposition
-from proxy.metrics.instruments import Counter
+from proxy.metrics.instruments import CounterMetric
 from proxy.metrics.table import Table
 from proxy.metrics.vitals import LIFETIME
 from tests.metrics.samples import Clock, assert_promtool_accepts, config, page, record, values
@@ -69,7 +69,7 @@ async def test_any_name_reads_back_and_no_series_is_worded_by_the_slow_library(m
 def test_no_step_of_a_render_grows_with_the_page():
     table = Table()
     for number in range(1000):
-        Counter(table, catalog.COST).add((f"t{number}", "smol"))
+        CounterMetric(table, catalog.COST).add((f"t{number}", "smol"))
 
     pieces = list(exposition.render([table.cells], now=0))
 

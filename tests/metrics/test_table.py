@@ -3,7 +3,7 @@ import os
 
 from proxy.metrics import OTHER, catalog
 from proxy.metrics.exposition import render
-from proxy.metrics.instruments import Counter
+from proxy.metrics.instruments import CounterMetric
 from proxy.metrics.table import Table, tables_in
 from tests.metrics.samples import values
 from tests.support import Scrape
@@ -15,7 +15,7 @@ def read(tables):
 
 def test_a_full_table_folds_new_series_into_other_and_keeps_the_total(caplog):
     table = Table(capacity=8192)
-    tokens = Counter(table, catalog.TOKENS)
+    tokens = CounterMetric(table, catalog.TOKENS)
     for number in range(500):
         tokens.add((f"t{number}", "smol", "prompt"), 3)
     tokens.add(("t0", "smol", "prompt"), 3)
@@ -34,7 +34,7 @@ def test_a_full_file_system_costs_only_new_series(tmp_path, monkeypatch, caplog)
 
     table = Table()
     table.move_to(tmp_path)
-    tokens = Counter(table, catalog.TOKENS)
+    tokens = CounterMetric(table, catalog.TOKENS)
     tokens.add(("old", "smol", "prompt"), 1)
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", no_space)
@@ -52,7 +52,7 @@ def test_a_table_whose_worker_died_making_it_is_empty_and_is_taken_over(tmp_path
 
     table = Table()
     table.move_to(tmp_path)
-    Counter(table, catalog.TOKENS).add(("acme", "smol", "prompt"), 5)
+    CounterMetric(table, catalog.TOKENS).add(("acme", "smol", "prompt"), 5)
 
     assert read(tables_in(tmp_path)).total("tallygate_tokens_total") == 5
     assert len(list(tmp_path.iterdir())) == 1

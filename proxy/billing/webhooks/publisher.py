@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from proxy.billing.webhooks import outbox
 from proxy.billing.webhooks.events import Event
-from proxy.billing.webhooks.outbox import Delivery
+from proxy.billing.webhooks.outbox import EventDelivery
 from proxy.directory import DirectoryStore
 
 MOST_UNSAVED = 20_000  # while the database is away. Beyond that an event waits until it is noticed again
@@ -15,7 +15,7 @@ _SAVED_AT_ONCE = 200
 class Publisher:
     def __init__(self, store: DirectoryStore) -> None:
         self._store = store
-        self._unsaved: dict[tuple[str, str], Delivery] = {}  # by webhook and event
+        self._unsaved: dict[tuple[str, str], EventDelivery] = {}  # by webhook and event
         self._saved: set[tuple[str, str]] = set()
 
     def publish(self, events: Iterable[Event]) -> None:
@@ -27,14 +27,14 @@ class Publisher:
                 if key not in self._saved and key not in self._unsaved and len(self._unsaved) < MOST_UNSAVED:
                     tenant = directory.tenant(event.tenant)
                     body = event.body(now_ms, tenant.metadata if tenant else {})
-                    self._unsaved[key] = Delivery(*key, event.type, event.tenant, body, now_ms, due_ms=now_ms)
+                    self._unsaved[key] = EventDelivery(*key, event.type, event.tenant, body, now_ms, due_ms=now_ms)
 
     async def save(self) -> None:
         """Raises Refusal if the database is away, and keeps what it could not save."""
         while self._unsaved:
             await self._save(list(self._unsaved.values())[:_SAVED_AT_ONCE])
 
-    async def _save(self, deliveries: list[Delivery]) -> None:
+    async def _save(self, deliveries: list[EventDelivery]) -> None:
         await self._store.run(lambda db: outbox.add(db, deliveries))
         if len(self._saved) >= _MOST_REMEMBERED:
             self._saved.clear()

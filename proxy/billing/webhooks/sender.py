@@ -11,7 +11,7 @@ from contextlib import suppress
 import aiohttp
 
 from proxy.billing.webhooks import outbox
-from proxy.billing.webhooks.outbox import Delivery
+from proxy.billing.webhooks.outbox import EventDelivery
 from proxy.config import Webhook
 from proxy.directory import DirectoryStore
 from proxy.metrics import BillingMetrics
@@ -39,7 +39,7 @@ class Sender:
         backlogs, now_ms = await self._store.run(outbox.backlogs, read_only=True), self._now_ms()
         self._sending = {name: task for name, task in self._sending.items() if not task.done()}
         for webhook in self._store.directory.config.webhooks:
-            backlog = backlogs.get(webhook.name, outbox.Backlog(0, now_ms, 0))
+            backlog = backlogs.get(webhook.name, outbox.Undelivered(0, now_ms, 0))
             self._metrics.webhook_backlog(webhook.name, backlog.pending, max(0, now_ms - backlog.oldest_ms) / 1000)
             if backlog.pending and backlog.due_ms <= now_ms and webhook.name not in self._sending:
                 self._sending[webhook.name] = asyncio.create_task(self._send_due(webhook))
@@ -70,7 +70,7 @@ class Sender:
             log.warning("webhook %r did not take %d of %d events: %s", webhook.name, len(errors), len(due), errors[0])
         return len(errors) < len(due) == AT_ONCE
 
-    async def _attempt(self, http: aiohttp.ClientSession, webhook: Webhook, delivery: Delivery) -> Delivery:
+    async def _attempt(self, http: aiohttp.ClientSession, webhook: Webhook, delivery: EventDelivery) -> EventDelivery:
         body, attempts = delivery.body.encode(), delivery.attempts + 1
         secrets = filter(None, (webhook.secret, webhook.old_secret))
         headers = signed_headers(secrets, delivery.event_id, self._now_ms() // 1000, body)

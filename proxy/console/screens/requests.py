@@ -8,7 +8,7 @@ from aiohttp import web
 from proxy.admin import records
 from proxy.admin.views import checked
 from proxy.billing.exports import imported
-from proxy.billing.lines import Kind, lines_of
+from proxy.billing.lines import LineKey, lines_of
 from proxy.billing.records import RecordQuery
 from proxy.console.figures import decimal_places
 from proxy.console.periods import PARAMETERS, PRESETS, period_of
@@ -57,7 +57,7 @@ async def detail(visit: Visit) -> web.Response:
     record = imported(shown)
     totals = Totals(1, record.prompt_tokens, record.completion_tokens, record.cached_tokens)
     totals.audio_ms, totals.cost_picos = record.audio_ms, record.cost_picos
-    lines = lines_of([(Kind(False, "", record.model, record.prices, bool(record.audio_ms)), totals)])
+    lines = lines_of([(LineKey(False, "", record.model, record.prices, bool(record.audio_ms)), totals)])
     return await visit.page(
         "request.html",
         record=shown,

@@ -12,7 +12,7 @@ from proxy.admin.overview import CauseQuery, RefusalQuery, SeriesQuery, TopQuery
 from proxy.admin.views import checked
 from proxy.config import is_name
 from proxy.console import charts
-from proxy.console.periods import PRESETS, Period, period_of
+from proxy.console.periods import PRESETS, TimeRange, period_of
 from proxy.console.screens.filters import filters_of, key_names, scope_of
 from proxy.console.visit import Visit
 
@@ -87,7 +87,7 @@ async def concerns(visit: Visit) -> web.Response:
     return await visit.page("attention.html", found=(await attention.list_concerns(visit.session, visit.services)).data)
 
 
-async def _refusals(visit: Visit, period: Period, filters: dict[str, str]) -> dict[str, list[Ranked] | None]:
+async def _refusals(visit: Visit, period: TimeRange, filters: dict[str, str]) -> dict[str, list[Ranked] | None]:
     """A refused request has a tenant and a cause, and nothing else to filter by."""
     if filters.keys() - {"tenant"}:
         return {"refusals": None, "refused": None}

@@ -11,7 +11,7 @@ from proxy.prompt import Media
 from proxy.refusal import bad_request
 from proxy.usage import Usage
 from proxy.wire import jsontext, prompts
-from proxy.wire.audio.form import Form
+from proxy.wire.audio.form import MultipartForm
 from proxy.wire.audio.transcript import TranscriptStream, read_report, with_billed_usage
 from proxy.wire.autodetect import AutodetectStream
 from proxy.wire.call import Call
@@ -19,7 +19,7 @@ from proxy.wire.edits import form_edits
 from proxy.wire.fields import MAX_MODEL_NAME
 from proxy.wire.framing import Framer
 from proxy.wire.jsontext import Piece, utf8
-from proxy.wire.openai.chunks import ChunkStream, View
+from proxy.wire.openai.chunks import ChunkStream, ClientUsage
 from proxy.wire.stream import Stream
 
 _CAP = "max_completion_tokens"  # vLLM's; it bounds each 30 seconds of sound, so it is no bound on the whole
@@ -27,7 +27,7 @@ _SUBTITLE_MARKUP = re.compile(rb"\AWEBVTT.*\n|^(?:\d+\r?\n)?[\d:.,]+ --> .*\n", 
 
 
 class Transcription(Call):
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: MultipartForm) -> None:
         self._form = form
         self._renamed: dict[str, bytes] = {}
         self.model = form.text("model") or ""
@@ -43,15 +43,15 @@ class Transcription(Call):
         self._format = form.text("response_format") or "json"
         own_cap = form.text(_CAP) or ""
         self._own_cap = int(own_cap) if re.fullmatch(r"[0-9]{1,12}", own_cap) else 0
-        self._view = View.NONE
+        self._view = ClientUsage.NONE
         if form.flag("stream_include_usage"):
-            self._view = View.RUNNING if form.flag("stream_continuous_usage_stats") else View.TRAILER
+            self._view = ClientUsage.RUNNING if form.flag("stream_continuous_usage_stats") else ClientUsage.TRAILER
 
     @classmethod
     def inspect(cls, body: bytes, content_type: str, policy: Policy | None = None) -> Self:
-        form = Form(body, content_type)
+        form = MultipartForm(body, content_type)
         if policy and (changes := form_edits(form, policy)):
-            form = Form(b"".join(form.edited(changes)), content_type)
+            form = MultipartForm(b"".join(form.edited(changes)), content_type)
         return cls(form)
 
     def body(

@@ -22,7 +22,7 @@ _NAME_PARAMETER = re.compile(r";\s*name\b", re.IGNORECASE)
 _FLAGS = {"true": True, "1": True, "false": False, "0": False, "": False}
 
 
-class Part(NamedTuple):
+class FormPart(NamedTuple):
     name: str
     is_file: bool
     content: memoryview
@@ -30,11 +30,11 @@ class Part(NamedTuple):
     end: int  # of the line break after it
 
 
-class Form:
+class MultipartForm:
     def __init__(self, body: bytes, content_type: str) -> None:
         self._body = body
         self._delimiter = b"--" + _read_boundary(content_type)
-        self.parts: list[Part] = []
+        self.parts: list[FormPart] = []
         self._end = 2 if body.startswith(b"\r\n") else 0
         if not body.startswith(self._delimiter, self._end):
             raise _malformed("it does not begin with its boundary")
@@ -46,7 +46,7 @@ class Form:
         if body.find(self._delimiter, self._end + len(self._delimiter)) >= 0:
             raise _malformed("it goes on after its closing boundary")
 
-    def _read_part(self, start: int) -> Part:
+    def _read_part(self, start: int) -> FormPart:
         body, opening = self._body, start + len(self._delimiter)
         end = body.find(self._delimiter, opening)
         if end < 0:
@@ -57,7 +57,7 @@ class Form:
         if blank < 0:
             raise _malformed(f"a part's headers do not end within {MAX_HEADER_BYTES} bytes")
         name, is_file = _read_headers(body[opening + 2 : blank].decode("latin-1"))
-        return Part(name, is_file, memoryview(body)[blank + 4 : end - 2], start, end)
+        return FormPart(name, is_file, memoryview(body)[blank + 4 : end - 2], start, end)
 
     def text(self, name: str) -> str | None:
         found = [part for part in self.parts if part.name.casefold() == name]

@@ -25,7 +25,7 @@ _MOST_UNSEEN = 1 << 16  # in one chunk
 _END_OF_OBJECT = ord("}")
 
 
-class View(Enum):
+class ClientUsage(Enum):
     """The usage that the client is to read."""
 
     NONE = auto()
@@ -35,14 +35,14 @@ class View(Enum):
     RUNNING = auto()  # and the trailer
 
 
-_ASKED = (View.TRAILER, View.RUNNING)
+_ASKED = (ClientUsage.TRAILER, ClientUsage.RUNNING)
 
 
 class ChunkStream(Stream):
     def __init__(
         self,
         framer: Framer,
-        view: View,
+        view: ClientUsage,
         envelope: dict[str, Any],
         choices_per_prompt: int,
         echo_of: Callable[[int], Echo] | None,
@@ -116,7 +116,7 @@ class ChunkStream(Stream):
             return None if member[-1] != _END_OF_OBJECT else _cut(event, member) if self._hides_timings else event
         if not counts_in:
             return event if self._hidden_usage or not decoded.usage else _cut(event, b',"usage":null')
-        if self._view is View.RUNNING:
+        if self._view is ClientUsage.RUNNING:
             try:
                 usage = decode_running_usage(decoded.usage)
             except ValueError:
@@ -146,7 +146,7 @@ class ChunkStream(Stream):
             return b""
         if is_error_line(event):
             self.seen.failed = True
-        elif payload is None and self._view is View.ON_FINISH:
+        elif payload is None and self._view is ClientUsage.ON_FINISH:
             return event  # a keep-alive must not cost the client its usage
         return self.release() + event
 
@@ -199,7 +199,7 @@ class ChunkStream(Stream):
     ) -> bytes:
         if "usage" in chunk:
             usage = chunk["usage"]
-            wanted = self._view is View.RUNNING and type(usage) is dict
+            wanted = self._view is ClientUsage.RUNNING and type(usage) is dict
             if wanted and report and index is not None and not report.is_placeholder:
                 event = self._with_running_count(event, usage, self._reports.running_count(report, index))
             elif usage is not None or not self._hidden_usage:
@@ -229,9 +229,9 @@ class ChunkStream(Stream):
         return self.release() if self.holding else b""
 
     def _pass_or_hold(self, event: bytes, finishes: bool) -> bytes:
-        if finishes and self._view is View.NONE_THOUGH_INJECTED:
+        if finishes and self._view is ClientUsage.NONE_THOUGH_INJECTED:
             self.holding = True
-        elif not (finishes and self._view is View.ON_FINISH and self.complete):
+        elif not (finishes and self._view is ClientUsage.ON_FINISH and self.complete):
             return event
         self._finish_chunk = event
         return b""
@@ -258,7 +258,7 @@ class ChunkStream(Stream):
 
     def closing_events(self, usage: Usage) -> bytes:
         billed = billed_usage(self._last_usage, usage)
-        if self._view is View.ON_FINISH and self._finish_chunk:
+        if self._view is ClientUsage.ON_FINISH and self._finish_chunk:
             self._finish_chunk = self._edited(self._finish_chunk, {"usage": jsontext.dumps(billed)})
         wants_trailer = self._view in _ASKED and not (self.seen.failed and not usage.total_tokens)
         return self.release() + (self._billed_trailer(billed) if wants_trailer else b"") + self._done

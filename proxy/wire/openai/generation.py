@@ -16,7 +16,7 @@ from proxy.wire.framing import Framer
 from proxy.wire.jsontext import Piece, as_list, as_object
 from proxy.wire.openai import reasoning
 from proxy.wire.openai.choices import Echo, is_error, read_finish, read_index, read_output
-from proxy.wire.openai.chunks import ChunkStream, View
+from proxy.wire.openai.chunks import ChunkStream, ClientUsage
 from proxy.wire.openai.usage import with_billed_usage
 from proxy.wire.stream import MAX_CHOICES, Stream
 
@@ -36,14 +36,14 @@ class Generation(JsonCall):
         self.choices = max(self._choices_per_prompt, fields.integer("best_of") or 1) * max(len(self.prompt.inputs), 1)
         if self.choices > MAX_CHOICES:
             raise bad_request(f"The request asks for more than {MAX_CHOICES} choices, over all of its prompts.", "n")
-        self._view = View.NONE
+        self._view = ClientUsage.NONE
         self._wants_timings = fields.flag(_TIMINGS_KEY)
         self._hides_timings = self._hides_reasoning = False  # the latest `body` asked for them, and the client did not
         if self.stream and fields.raw("stream_options"):
             options = fields.section("stream_options")
             running = options.flag("continuous_usage_stats")
             if options.flag("include_usage"):
-                self._view = View.RUNNING if running else View.TRAILER
+                self._view = ClientUsage.RUNNING if running else ClientUsage.TRAILER
 
     @abstractmethod
     def _read_prompt(self, fields: Fields) -> None: ...
@@ -92,10 +92,10 @@ class Generation(JsonCall):
 
     def open_stream(self, framer: Framer, injected: bool, usage_on_finish: bool) -> Stream:
         view = self._view
-        if view is View.NONE and usage_on_finish:
-            view = View.ON_FINISH
-        elif view is View.NONE and injected:
-            view = View.NONE_THOUGH_INJECTED
+        if view is ClientUsage.NONE and usage_on_finish:
+            view = ClientUsage.ON_FINISH
+        elif view is ClientUsage.NONE and injected:
+            view = ClientUsage.NONE_THOUGH_INJECTED
         envelope = {"id": "", "object": self.chunk_object, "created": 0, "model": self.model}
         echo_of = self._echo if self._echoes else None
         return ChunkStream(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from proxy.evidence import SHORTEST_TELLING_PROMPT, Choice, Evidence, Report
 
 
-class Claim(NamedTuple):
+class ReportedUsage(NamedTuple):
     report: Report
     size: int  # the bytes of output that it covers
 
@@ -21,9 +21,9 @@ class Reports:
     def __init__(self, choices: Mapping[int, Choice], choices_per_prompt: int) -> None:
         self._choices = choices
         self._choices_per_prompt = choices_per_prompt
-        self._on_choice: dict[int, Claim] = {}
-        self._after_choice: dict[int, Claim] = {}  # trailers, by the choice that had just finished
-        self._trailer: Claim | None = None
+        self._on_choice: dict[int, ReportedUsage] = {}
+        self._after_choice: dict[int, ReportedUsage] = {}  # trailers, by the choice that had just finished
+        self._trailer: ReportedUsage | None = None
         self._latest = Report()
         self._cached: dict[int, int] = {}  # vLLM states it with a choice's first count, and then not until the trailer
         self._spans_choices: bool | None = None  # whether running totals are over all choices, not each alone
@@ -37,15 +37,15 @@ class Reports:
             self._cached[index] = report.cached_tokens
             if choice.chunks <= 1 and not report.outside_usage:
                 self._test_start(report, index)
-        self._on_choice[index] = Claim(report, choice.size)
+        self._on_choice[index] = ReportedUsage(report, choice.size)
         self._latest = report
 
     def saw_trailer(self, report: Report, size: int, last_finished: int | None) -> None:
         if self._trailer and report.is_placeholder:
             return
-        self._trailer = Claim(report, size)
+        self._trailer = ReportedUsage(report, size)
         if last_finished is not None:
-            self._after_choice[last_finished] = Claim(report, self._choices[last_finished].size)
+            self._after_choice[last_finished] = ReportedUsage(report, self._choices[last_finished].size)
 
     def _test_span(self, report: Report) -> None:
         if self._spans_choices is False or sum(1 for choice in self._choices.values() if choice.chunks) < 2:
@@ -109,7 +109,7 @@ class Reports:
         stuck = not choice.finish and _completion(claim.report) < choice.chunks
         return stuck or claim.size < choice.size
 
-    def _added(self, claims: Mapping[int, Claim]) -> Report:
+    def _added(self, claims: Mapping[int, ReportedUsage]) -> Report:
         prompts = [claims[index].report for index in self._first_of_each_prompt(claims)]
         return Report.total(prompts, [claim.report for claim in claims.values()])
 

@@ -17,7 +17,7 @@ _ENTRY_BYTES = 1024  # charged for each thing that is kept, so that their number
 Event: TypeAlias = dict[str, Any]
 
 
-class Kind(NamedTuple):
+class DeltaTarget(NamedTuple):
     """What a kind of delta builds: a member of the item, or of a part in one of the item's lists."""
 
     member: str
@@ -27,14 +27,14 @@ class Kind(NamedTuple):
 
 
 DELTAS = {
-    "response.output_text.delta": Kind("text", "content", "output_text"),
-    "response.refusal.delta": Kind("refusal", "content", "refusal"),
-    "response.reasoning_text.delta": Kind("text", "content", "reasoning_text", is_reasoning=True),
-    "response.reasoning_summary_text.delta": Kind("text", "summary", "summary_text", is_reasoning=True),
-    "response.function_call_arguments.delta": Kind("arguments"),
-    "response.mcp_call_arguments.delta": Kind("arguments"),
-    "response.custom_tool_call_input.delta": Kind("input"),
-    "response.code_interpreter_call_code.delta": Kind("code"),
+    "response.output_text.delta": DeltaTarget("text", "content", "output_text"),
+    "response.refusal.delta": DeltaTarget("refusal", "content", "refusal"),
+    "response.reasoning_text.delta": DeltaTarget("text", "content", "reasoning_text", is_reasoning=True),
+    "response.reasoning_summary_text.delta": DeltaTarget("text", "summary", "summary_text", is_reasoning=True),
+    "response.function_call_arguments.delta": DeltaTarget("arguments"),
+    "response.mcp_call_arguments.delta": DeltaTarget("arguments"),
+    "response.custom_tool_call_input.delta": DeltaTarget("input"),
+    "response.code_interpreter_call_code.delta": DeltaTarget("code"),
 }
 
 
