@@ -1,4 +1,4 @@
 """tallygate: a transparent metering reverse proxy.
 
-A request takes five steps (handler.py): identify, inspect, reserve, relay, settle. docs/architecture.md has the map.
+A request takes six steps: identify, inspect, resolve, reserve, relay, settle. docs/architecture.md has the map.
 """
