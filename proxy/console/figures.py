@@ -1,7 +1,7 @@
 """Money, counts and times as people read them. Money never passes through a float, and is never rounded to nothing."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 
 from proxy.config import Config
@@ -97,6 +97,16 @@ class Formats:
     def date(self, moment: float | str) -> str:
         local = self.local(moment)
         return f"{local.day} {local:%b %Y}"
+
+    @staticmethod
+    def days(since: str, until: str) -> str:
+        """Of a statement, by its own offsets: `time_zone` may have changed since it was closed."""
+        first, last = datetime.fromisoformat(since), datetime.fromisoformat(until) - timedelta(seconds=1)
+        return f"{first.day} {first:%b} to {last.day} {last:%b %Y}"
+
+    def zone_of(self, moment: str) -> str:
+        written = datetime.fromisoformat(moment)
+        return self.time_zone if written.utcoffset() == self.local(moment).utcoffset() else f"{written:%Z}"
 
     def time(self, moment: float | str, *, seconds: bool = False) -> str:
         local = self.local(moment)

@@ -11,7 +11,7 @@ from proxy.billing.exports import json_of
 from proxy.billing.queries import StatementQuery
 from proxy.billing.statement_csv import as_csv
 from proxy.billing.statements import require_month
-from proxy.console.figures import decimal_places
+from proxy.console.figures import Formats, decimal_places
 from proxy.console.forms import Form
 from proxy.console.rendering import download_headers
 from proxy.console.screens.filters import key_names
@@ -51,8 +51,10 @@ async def detail(visit: Visit) -> web.Response:
     names = await key_names(visit, visit.tenant) if found.by == "key" else {}
     places = decimal_places(line.amount for line in found.lines[:_MOST_LINES])
     coins = len(found.rounded_total.partition(".")[2])
+    as_closed = visit.session.config.model_copy(update={"currency": found.currency})
+    show = Formats(as_closed, visit.session.directory.clock())
     return await visit.page(
-        "statement.html", statement=found, key_names=names, most=_MOST_LINES, places=places, coins=coins
+        "statement.html", statement=found, key_names=names, most=_MOST_LINES, places=places, coins=coins, show=show
     )
 
 
