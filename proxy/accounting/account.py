@@ -10,19 +10,19 @@ import random
 import time
 from collections.abc import Mapping
 
+from proxy.accounting.abandoned import is_let_finish, unseen_tokens, with_unseen
 from proxy.accounting.books import Books
 from proxy.accounting.observers import Settlement
-from proxy.accounting.pace import SHORTEST_BILLED_SECONDS, with_unseen
 from proxy.accounting.quota_guard import QuotaGuard
 from proxy.accounting.recounts import Recounts
 from proxy.accounting.ticket import Ticket
-from proxy.counting.judge import MOST_BYTES_A_TOKEN, NOTHING, Bill, Case
+from proxy.counting.judge import NOTHING, Bill, Case
 from proxy.evidence import Evidence, Finish
 from proxy.limits import Ask, Hold
 from proxy.limits.claims import ASSUMED_CONTEXT
 from proxy.refusal import Refusal
 from proxy.upstreams import Delivery, Outbound, Reply, Upstream
-from proxy.usage import UNLIMITED, Counts, Outcome, Record, Source
+from proxy.usage import UNLIMITED, Outcome, Record, Source
 from proxy.wire.call import Call
 from proxy.wire.counts import fill_from_headers
 from proxy.wire.jsontext import last_members
@@ -31,7 +31,6 @@ from proxy.wire.stream import Stream
 log = logging.getLogger(__name__)
 
 CLIENT_CLOSED_STATUS = 499  # nginx's, for a client that left before it was answered
-USUAL_BYTES_A_TOKEN = 4
 MAX_OPEN_TO_FINISH = 4096  # with more requests open, none goes on without its client
 MAX_REQUEST_ID = 256  # characters of the client's that a record keeps
 
@@ -101,7 +100,7 @@ class Account:
             choices=call.choices,
             cap=self._own_cap,
             context_window=self.resolution.model.window,
-            audio_ms=self._recording_ms(),
+            audio_ms=self._recounts.recording_ms(),
             user=self._user,
             announced_bytes=announced_bytes,
         )
@@ -123,17 +122,13 @@ class Account:
         self.status = status
 
     def outlives_client(self) -> bool:
-        """The client of a whole answer has left. Whether the server is let finish, so that its own count is billed.
-
-        An estimate needs the pace of the server when warm. Where that is not known, this answer is what measures it.
-        """
-        rule, books = self._services.config.abandoned_answers, self._books
+        """The client of a whole answer has left. Whether the server is let finish."""
+        books = self._books
         if books.stopping or self._stream or len(books.open_accounts) > MAX_OPEN_TO_FINISH:
             return False
         if self.upstream and self._sent():
             pace = books.paces.of(self.upstream.name, self.model)
-            worth_measuring = not (pace and pace.is_warm) and self._server_seconds() >= SHORTEST_BILLED_SECONDS
-            self._abandoned = rule == "finish" or (rule == "estimate" and worth_measuring)
+            self._abandoned = is_let_finish(self._services.config, pace, self._server_seconds())
         return self._abandoned
 
     def most_output(self) -> int:
@@ -208,7 +203,7 @@ class Account:
         if self._checkpointed_size is not None and case.doubts_prompt():
             self._count_prompt_soon()
         self._checkpointed_size = size
-        bill = self._rough_bill(case)
+        bill = self._recounts.rough_bill(case)
         self.hold.progress(bill.usage.completion_tokens)
         self._services.ledger.checkpoint(self._record(case, bill, Outcome.INTERRUPTED))
 
@@ -251,16 +246,15 @@ class Account:
         if pace is None or self._services.config.abandoned_answers == "prompt_only":
             return 0
         shown_ms = 0 if self.ttft_ms is None else self.ticket.elapsed_ms() - self.ttft_ms
-        each = pace.tokens_after(self._server_seconds() - shown_ms / 1000, self._recounts.guess()[0])
-        choices = self.call.choices if self.upstream.profile.batches_choices else min(self.call.choices, 1)
-        return min(each, self.most_output() // self.call.choices) * choices if choices else 0
+        seconds, prompt = self._server_seconds() - shown_ms / 1000, self._recounts.guess()[0]
+        return unseen_tokens(pace, seconds, prompt, self.call.choices, self.upstream.profile, self.most_output())
 
     async def _recount_and_enter(self, case: Case, outcome: Outcome) -> Bill:
         try:
             bill = await self._recounts.bill(case)
         except Exception:
             log.exception("could not recount request %s; billing it by estimate", self.ticket.id)
-            bill = self._rough_bill(case)
+            bill = self._recounts.rough_bill(case)
         return self._enter(case, bill, outcome)
 
     def _enter(self, case: Case, bill: Bill, outcome: Outcome) -> Bill:
@@ -306,31 +300,6 @@ class Account:
         # Some servers say `stop` at the cap too.
         return tokens == ours or any(choice.finish is Finish.LENGTH for choice in evidence.choices.values())
 
-    def _rough_bill(self, case: Case) -> Bill:
-        """The bill from what is at hand, without tokenizing."""
-        prompt = output = None
-        if case.doubts_prompt():
-            likely, _ = self._recounts.guess()
-            prompt = self._recounts.known_prompt or Counts([likely], Source.ESTIMATE)
-        if (
-            case.evidence.report.completion_tokens is None
-            or case.evidence.stale
-            or not case.evidence.report.prompt_tokens
-        ):
-            each: list[int] = []
-            for choice in case.evidence.choices.values():
-                a_token_a_chunk = choice.size <= choice.chunks * (MOST_BYTES_A_TOKEN + 1)
-                each += (0, choice.chunks if a_token_a_chunk else choice.size // USUAL_BYTES_A_TOKEN)
-            output = case.output(Counts(each, Source.ESTIMATE))
-        return case.bill(prompt, output)
-
-    def _recording_ms(self) -> int:
-        """The length of the sound in a request that is about nothing else."""
-        prompt = self.call.prompt
-        if prompt.message_count is not None or not prompt.media:
-            return 0
-        return sum(self._services.counter.audio_ms(media) for media in prompt.media if media.kind == "audio")
-
     def _recorded_model(self, served: bool) -> str:
         instead = self._entitlement.listed_name
         if instead is None or self._books.unlisted_names.admits(self.ticket.caller.tenant, self.model, served):
@@ -339,7 +308,7 @@ class Account:
 
     def _record(self, case: Case, bill: Bill, outcome: Outcome) -> Record:
         ticket, usage, report = self.ticket, bill.usage, case.evidence.report
-        audio_ms = 0 if bill is NOTHING else report.audio_ms or self._recording_ms()
+        audio_ms = 0 if bill is NOTHING else report.audio_ms or self._recounts.recording_ms()
         return Record(
             id=ticket.id,
             time_ms=ticket.time_ms,

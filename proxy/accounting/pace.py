@@ -4,11 +4,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from proxy.counting.judge import Bill
-from proxy.usage import Reason, Source
-
 MAX_PACES = 1024
 # Shorter than Ollama keeps a model loaded, so that the time to load one is not taken for output.
 FRESH_SECONDS = 240
@@ -78,8 +73,3 @@ class Paces:
         if self._paces.pop((upstream, model), None) is None and len(self._paces) >= MAX_PACES:
             del self._paces[next(iter(self._paces))]
         self._paces[upstream, model] = pace
-
-
-def with_unseen(bill: Bill, unseen: int, most: int) -> Bill:
-    usage = replace(bill.usage, completion_tokens=min(bill.usage.completion_tokens + unseen, most))
-    return replace(bill, usage=usage, completion_source=Source.ESTIMATE, reason=Reason.UNSEEN)

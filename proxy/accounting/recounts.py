@@ -7,7 +7,7 @@ from proxy.catalog.profiles import Profile
 from proxy.catalog.resolved import Resolution
 from proxy.counting import Counter, habits
 from proxy.counting.counter import unpack
-from proxy.counting.judge import Bill, Case, Output
+from proxy.counting.judge import MOST_BYTES_A_TOKEN, Bill, Case, Output
 from proxy.evidence import Choice, Finish
 from proxy.limits import Estimated
 from proxy.prompt import Prompt, ServerTokenizer
@@ -15,6 +15,8 @@ from proxy.upstreams import Pool, Upstream
 from proxy.upstreams.tokenize import tokenizer_of
 from proxy.usage import UNLIMITED, Audit, Counts, Source
 from proxy.wire.call import Call
+
+USUAL_BYTES_A_TOKEN = 4
 
 
 class Recounts:
@@ -106,6 +108,31 @@ class Recounts:
         if case.doubts_prompt():
             prompt = self._by_the_second(case.evidence.report.audio_ms) or await self.prompt()
         return case.bill(prompt, await self.output(case) if case.doubts_completion() else None)
+
+    def rough_bill(self, case: Case) -> Bill:
+        """The bill from what is at hand, without tokenizing."""
+        prompt = output = None
+        if case.doubts_prompt():
+            likely, _ = self.guess()
+            prompt = self.known_prompt or Counts([likely], Source.ESTIMATE)
+        if (
+            case.evidence.report.completion_tokens is None
+            or case.evidence.stale
+            or not case.evidence.report.prompt_tokens
+        ):
+            each: list[int] = []
+            for choice in case.evidence.choices.values():
+                a_token_a_chunk = choice.size <= choice.chunks * (MOST_BYTES_A_TOKEN + 1)
+                each += (0, choice.chunks if a_token_a_chunk else choice.size // USUAL_BYTES_A_TOKEN)
+            output = case.output(Counts(each, Source.ESTIMATE))
+        return case.bill(prompt, output)
+
+    def recording_ms(self) -> int:
+        """The length of the sound in a request that is about nothing else."""
+        prompt = self._prompt
+        if prompt.message_count is not None or not prompt.media:
+            return 0
+        return sum(self._counter.audio_ms(media) for media in prompt.media if media.kind == "audio")
 
     async def audit(self, case: Case, upstream: str) -> Audit | None:
         """A believed report beside the recount, in those parts that a recount can be expected to match."""
