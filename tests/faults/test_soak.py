@@ -16,11 +16,14 @@ from tests.support.rig import Rig
 QUOTA, SLOTS, CLIENTS = 10**9, 1000, 32
 CENSUS = """
 import asyncio, gc, json, signal, sys
+from proxy.accounting import Account
+from proxy.limits.states import Reservation
+from proxy.upstreams import Reply
 
 def census(*_):
     gc.collect()
-    kinds = [type(each).__name__ for each in gc.get_objects()]
-    found = {"tasks": len(asyncio.all_tasks()), "left": sum(map(kinds.count, ("Account", "Booking", "Reply")))}
+    kinds = list(map(type, gc.get_objects()))
+    found = {"tasks": len(asyncio.all_tasks()), "left": sum(map(kinds.count, (Account, Reservation, Reply)))}
     print(json.dumps({"census": found}), file=sys.stderr)
 
 signal.signal(signal.SIGUSR1, census)
