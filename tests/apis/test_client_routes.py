@@ -45,7 +45,7 @@ def test_a_question_about_a_model_is_free_and_only_for_the_tenants_models(rig, p
 def test_show_is_checked_under_either_key_that_names_the_model(rig, body, status):
     rig.script.answers({})
 
-    assert rig.post("/api/show", body, "sk-narrow").status == status
+    assert rig.post("/api/show", body, "sk-narrow", PLAYED).status == status
 
 
 def test_the_loaded_models_are_only_those_that_the_tenant_may_use(rig):

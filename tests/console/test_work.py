@@ -230,11 +230,16 @@ def test_a_reader_sees_and_cannot_change(proxy, manage, browse, name):
 
 @pytest.mark.parametrize("hostile", ["\"'><img src=x onerror=alert(1)>{{7*7}}&amp;=1#?/../" + "W" * 70, ".."])
 def test_hostile_names_stay_text(proxy, manage, browse, hostile):
-    page, asked = browse(proxy.console, OWNER, **PHONE), f"tenant={quote(hostile, safe='')}"
+    page, tenant = browse(proxy.console, OWNER, **PHONE), hostile
     load(page, "new-tenant")
-    page.get_by_label("Name", exact=True).fill(hostile)
+    page.get_by_label("Name", exact=True).fill(tenant)
     page.get_by_label("Display name").fill(hostile)
     press(page, "Add tenant")
+    if tenant == "..":  # no path of the management API could name it
+        expect(page.get_by_label("Name", exact=True)).to_have_attribute("aria-invalid", "true")
+        page.get_by_label("Name", exact=True).fill(tenant := "../..")
+        press(page, "Add tenant")
+    asked = f"tenant={quote(tenant, safe='')}"
     follow(page, "Make a key")
     page.get_by_label("Name").fill(hostile)
     press(page, "Make key")
@@ -255,7 +260,7 @@ def test_hostile_names_stay_text(proxy, manage, browse, hostile):
             assert each.locator("main img, main script").count() == 0 and not is_too_wide(each), address
     load(page, f"?{asked}")
     page.get_by_role("region", name="End users").get_by_role("link", name=hostile, exact=True).click()
-    expect(page.locator(".chips b")).to_have_text([hostile, hostile])
+    expect(page.locator(".chips b")).to_have_text([tenant, hostile])
     assert page.locator(".figure .value").all_inner_texts()[2] == "1"
 
 

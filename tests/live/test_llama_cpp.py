@@ -92,7 +92,7 @@ def test_two_aliases_of_one_model_are_billed_and_allowed_alike(start_llama_cpp, 
         connect(proxy, "sk-zenith").chat.completions.create(**HI | {"model": "tiny"}, max_tokens=1)
 
     bills = [(r["requested_model"], r["model"], r["cost"]) for r in proxy.records(at_least=3)]
-    assert bills == [(name, "smol", "0.0032") for name in names]
+    assert bills == [(name, "smol", 0.0032) for name in names]
     assert len(client.models.list().data) == 1
 
 
