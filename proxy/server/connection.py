@@ -91,9 +91,11 @@ class Connection(web.RequestHandler):
     async def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> tuple[web.StreamResponse, bool]:
-        if self.last:
-            resp.force_close()
         try:
+            if not resp.prepared:
+                await asyncio.sleep(0)  # so that this turn's whole answers are written together, which is cheaper
+            if self.last:
+                resp.force_close()
             return await super().finish_response(request, resp, start_time)
         finally:
             if isinstance(resp, web.Response):

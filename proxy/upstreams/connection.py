@@ -51,8 +51,8 @@ class ServerConnection(asyncio.Protocol):
         self._head_only, self._heard, self._ended, self._bodiless = head_only, False, False, 0
         if self.transport.is_closing():
             self._finish(Unanswered(Fault.BROKEN, "closed the connection without answering"))
-        elif size <= WRITE_SLICE:
-            self.transport.write(b"".join(pieces))
+        elif size <= WRITE_SLICE:  # beside this turn's other writes, which is cheaper than between their parsing
+            self._loop.call_soon(self._write_whole, b"".join(pieces))
         else:  # between other work, and while listening: a server may answer without reading it all
             self._unsent = _slices(pieces)
             self._write_more()
@@ -173,6 +173,10 @@ class ServerConnection(asyncio.Protocol):
             self.transport.resume_reading()
         self._idle[self] = None
         self.time_out_in(IDLE_SECONDS)
+
+    def _write_whole(self, request: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(request)
 
     def _write_more(self) -> None:
         if self._unsent is None or self.transport.is_closing():
