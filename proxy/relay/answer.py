@@ -19,8 +19,8 @@ from proxy.wire.call import LARGE_BODY_BYTES
 from proxy.wire.framing import Framer, framer_for
 from proxy.wire.sniffing import Sniffer
 
-# Parsing holds up the loop, so between two large answers of one tenant the others get about as long.
-PARSED_BYTES_A_SECOND = 500e6
+# Parsing holds up the loop, so between two large answers of one tenant the others get at least as long.
+PARSED_BYTES_A_SECOND = 200e6
 ENDING_BYTES = 16 * 1024  # that are kept of an answer which is dropped: servers put their counts last
 
 

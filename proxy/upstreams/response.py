@@ -16,6 +16,7 @@ from proxy.upstreams.failure import Failure, Fault, broke_off, silent
 Step: TypeAlias = Callable[[bytes], bool]  # takes the next bytes, and says whether to stop
 
 READ_BUFFER = 32 * 1024  # and the one read that crosses it
+LARGE_READ = 128 * 1024  # the loop would follow it with up to 8 MB more before it served another socket
 _NO_HEADERS: CIMultiDictProxy[str] = CIMultiDictProxy(CIMultiDict())
 _FOR_EVER = float("inf")
 
@@ -153,6 +154,8 @@ class Response:
         try:
             if self._step(data):
                 self._wake(True)
+            elif len(data) > LARGE_READ:
+                self._wake(False)  # which leaves the rest of this burst to the loop's next turn
         except Exception as error:  # noqa: BLE001 - raised in the task
             waiter.set_exception(error)
             del waiter  # or the error's traceback would refer back to it

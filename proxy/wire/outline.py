@@ -4,6 +4,7 @@ One shape serves every API's messages, blocks and items. It lists only what agen
 media, names state on the server or would be refused does not fit it, and is read in full by its API.
 """
 
+import re
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -13,6 +14,10 @@ from proxy.wire.jsontext import Piece
 
 _LEAST_FRAMING_BYTES = len('{"role":"","text":""},')
 _SAMPLE_STEP = 125  # in words of four bytes
+_HUGE_BYTES = 4 << 20
+_NESTED_LISTS = 3  # messages, their blocks, and a tool result's
+_TEXT_KEYS = {"content", "output", "summary", "text"}
+_CHARACTER = rb'(?:[^"\\\x80-\xff]|[\xc0-\xff][\x80-\xbf]{1,3}+|(?:\\u[dD][89abAB]..)?\\u....|\\.)'
 
 _Kind = Literal[
     "message",
@@ -75,6 +80,7 @@ class _Tool(Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(list[_Item]).decode
+_decode_members_of_each = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 _decode_tools = msgspec.json.Decoder(list[_Tool]).decode
 
 
@@ -90,7 +96,7 @@ def outline(raw: Piece, opening_characters: int) -> Outline | None:
     if _is_much_escaped(raw):
         return None
     try:
-        items = _decode(raw)
+        items = _decode(_with_huge_texts_cut(raw, opening_characters))
     except (ValueError, RecursionError):
         return None
     if not items or [item for item in items if not (item.role or item.type)]:
@@ -105,6 +111,21 @@ def outline(raw: Piece, opening_characters: int) -> Outline | None:
             break
     size = max(len(raw) - len(items) * _LEAST_FRAMING_BYTES, 0)
     return Outline(len(items) + results, size, opening, bool(lists))
+
+
+def _with_huge_texts_cut(raw: Piece, characters: int, lists: int = _NESTED_LISTS) -> Piece:
+    """Decoding a text holds the interpreter six times as long as skipping it."""
+    if len(raw) < _HUGE_BYTES:
+        return raw
+    if opening := re.match(rb'"%b{,%d}+' % (_CHARACTER, characters), raw):
+        return opening[0] + b'"'
+    if lists == 0:
+        return raw
+    items = _decode_members_of_each(raw)
+    for item in items:
+        for key in item.keys() & _TEXT_KEYS:
+            item[key] = Raw(_with_huge_texts_cut(item[key], characters, lists - 1))
+    return msgspec.json.encode(items)
 
 
 def _is_much_escaped(raw: Piece) -> bool:

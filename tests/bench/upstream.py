@@ -8,6 +8,7 @@ import asyncio
 import json
 import re
 import sys
+from functools import lru_cache
 
 import uvloop
 
@@ -39,6 +40,16 @@ WHOLE = (
 
 def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def json_answer(body: bytes, status: bytes = b"200 OK") -> bytes:
+    return HEAD % (status, b"application/json", b"content-length: %d" % len(body)) + body
+
+
+@lru_cache(maxsize=4)  # or making 40 large ones would delay another tenant here, and not in the proxy
+def whole_answer(script: Script) -> bytes:
+    tokens = script.chunks * script.tokens_a_chunk
+    return json_answer(WHOLE % (WORD * tokens, FINGERPRINT + script.usage(tokens + 1)))
 
 
 class Stream:
@@ -104,11 +115,10 @@ class Connection(Messages):
         if STREAM.search(request):
             Stream(self.transport, api(script, request))
         else:
-            tokens = script.chunks * script.tokens_a_chunk
-            self.answer(WHOLE % (WORD * tokens, FINGERPRINT + script.usage(tokens + 1)))
+            self.transport.write(whole_answer(script))
 
     def answer(self, body: bytes, status: bytes = b"200 OK") -> None:
-        self.transport.write(HEAD % (status, b"application/json", b"content-length: %d" % len(body)) + body)
+        self.transport.write(json_answer(body, status))
 
 
 async def serve(port: int) -> None:

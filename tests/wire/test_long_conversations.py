@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from proxy.counting import framing
 from proxy.refusal import Refusal
-from proxy.wire import prompts
+from proxy.wire import outline, prompts
 from proxy.wire.bounds import MAX_COMPOUND_VALUES, MAX_INPUTS, MAX_MESSAGES, MAX_VALUES, require_few_values
 from proxy.wire.routes import ROUTES
 
@@ -111,6 +111,22 @@ def test_text_that_is_all_escapes_is_not_taken_for_three_times_its_size():
     call = inspect("/v1/chat/completions", {"messages": [{"role": "user", "content": text}]})
 
     assert call.prompt.text_bytes == len(text.encode())
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+@pytest.mark.parametrize("nest", [lambda text: text, lambda text: [{"type": "text", "text": text}]])
+def test_a_huge_text_is_outlined_by_its_opening_alone(escaped, nest, monkeypatch):
+    text = 'é"\\😀\n' * 500 + "plain words " * 400_000
+    result = {"type": "tool_result", "tool_use_id": "1", "content": nest(text)}
+    messages = [{"role": "user", "content": nest(text)}, {"role": "user", "content": [result]}]
+    raw = json.dumps(messages, ensure_ascii=escaped).encode()
+    decoded, decode = [], outline._decode
+    monkeypatch.setattr(outline, "_decode", lambda data: decoded.append(len(data)) or decode(data))
+
+    found = outline.outline(raw, 2048)
+
+    assert (found.messages, found.opening) == (3, [text[:2048]])
+    assert found.text_bytes > 2 * len(text) and decoded[0] < 50_000
 
 
 KEYS = "type role content text output summary id input name thinking tool_use_id tool_calls".split()  # noqa: SIM905
