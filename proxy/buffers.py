@@ -50,7 +50,7 @@ class BufferBudget:
         return BufferLease(self, tenant, side)
 
     def turn(self, tenant: str) -> asyncio.Lock:
-        """To be held while a large answer is parsed, which takes several times its size."""
+        """To be held while a large answer is read or parsed, which takes several times its size."""
         return self._turns.setdefault(tenant, asyncio.Lock())
 
     def take(self, lease: "BufferLease", size: int) -> bool:

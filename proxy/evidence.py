@@ -1,6 +1,6 @@
 """What a response showed: its visible output, and what the server claimed. wire/ gathers it; counting/ judges it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from operator import attrgetter
 
@@ -92,8 +92,8 @@ class Fragment(Struct, frozen=True, gc=False):
 class Choice(Struct, gc=False):
     """One generated sequence, as UTF-8, without any echo of the prompt."""
 
-    text: bytearray = field(default_factory=bytearray)  # content and refusal
-    reasoning: bytearray = field(default_factory=bytearray)
+    text: bytes | bytearray = field(default_factory=bytearray)  # content and refusal
+    reasoning: bytes | bytearray = field(default_factory=bytearray)
     chunks: int = 0  # stream events that carried output; 0 for an answer that was read whole
     finish: Finish | None = None
     echoed_tokens: int = 0  # the echo of a token-id prompt, which cannot be told from output as text
@@ -101,11 +101,13 @@ class Choice(Struct, gc=False):
     call_bytes: int = 0  # of their names and arguments, as they were sent
 
     @classmethod
-    def whole(cls, fragments: Iterable[Fragment], finish: Finish | None) -> "Choice":
-        choice = cls(finish=finish)
+    def whole(cls, fragments: Sequence[Fragment], finish: Finish | None) -> "Choice":
+        """A lone text is not copied, and it may be very large."""
+        text, reasoning = b"".join([each.text for each in fragments]), b"".join([each.reasoning for each in fragments])
+        choice = cls(text, reasoning, finish=finish)
         for fragment in fragments:
-            choice.add(fragment.text, fragment.reasoning, fragment.calls)
-        choice.chunks = 0
+            for piece in fragment.calls:
+                choice._add_call(piece)
         return choice
 
     def add(self, text: bytes, reasoning: bytes = b"", calls: Sequence[ToolCall] = ()) -> None:
@@ -146,7 +148,7 @@ class Choice(Struct, gc=False):
     def size(self) -> int:
         return len(self.text) + len(self.reasoning) + self.call_bytes
 
-    def text_and_calls(self) -> bytearray:
+    def text_and_calls(self) -> bytes | bytearray:
         return self.text + b"".join(call.name + call.arguments for call in self.calls)
 
 

@@ -7,7 +7,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from proxy.accounting import Account
-from proxy.buffers import BufferBudget, Side
+from proxy.buffers import FREE_BYTES, BufferBudget, Side
 from proxy.config import Config
 from proxy.metrics import Metrics
 from proxy.refusal import Refusal
@@ -95,6 +95,8 @@ class AnswerRelay:
             if not sniffer.is_blank:
                 self._account.waits_for_room()
                 await self._lease.cover(sniffer.size)
+                async with self._buffers.turn(self._lease.tenant):
+                    await asyncio.sleep(0)  # one read of one of its large answers in a turn of the loop
                 continue
             blanks = sniffer.take()
             if self._request.transport:  # else the client has left, and the answer is being let finish
@@ -118,7 +120,7 @@ class AnswerRelay:
     def _keep(self, data: bytes) -> bool:
         stop = self._sniffer.feed(data)
         check_size(self._sniffer.size, self._config)
-        return stop or not self._lease.covers(self._sniffer.size)
+        return stop or self._sniffer.size > FREE_BYTES
 
     async def _opened(self) -> Outlet:
         if self._outlet is None:

@@ -35,7 +35,7 @@ class Messages(JsonCall):
         if not message or message.get("error"):
             return Evidence(failed=True)
         blocks = map(as_object, as_list(message.get("content")))
-        choice = Choice.whole(map(block_output, blocks), read_finish(message))
+        choice = Choice.whole(list(map(block_output, blocks)), read_finish(message))
         report = read_usage(as_object(message.get("usage")), message)
         return Evidence({0: choice}, report, answer_id=read_id(message.get("id")))
 
