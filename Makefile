@@ -8,10 +8,10 @@ PYTEST := $(BIN)/python -m pytest
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: help run demo console test test-live test-long lint format bench bench-ledger bench-tenants bench-console pins runtime dev programs live-parts
+.PHONY: help run demo console test test-live test-long lint format bench bench-ledger bench-tenants bench-directory bench-console pins runtime dev programs live-parts
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-16s %s\n", $$1, $$2 }'
 
 run: ## Serve UPSTREAM=http://localhost:8000, or CONFIG=config.yaml
 	$(if $(UPSTREAM)$(CONFIG),,$(error Say what to serve: make run UPSTREAM=http://localhost:8000, or CONFIG=config.yaml))
@@ -51,6 +51,9 @@ bench-ledger: dev ## Measure the ledger at 1 and 10 million records (ARGS=--help
 
 bench-tenants: dev ## Measure a scrape and reloads with 50,000 tenants (ARGS=--help)
 	@$(BIN)/python -m tests.bench.tenants $(ARGS)
+
+bench-directory: dev ## Measure changes by API with 50 and 50,000 tenants (ARGS=--help)
+	@$(BIN)/python -m tests.bench.directory $(ARGS)
 
 bench-console: dev ## Measure the console with 10,000 tenants and 10 million records (ARGS=--help)
 	@$(BIN)/python -m tests.bench.console $(ARGS)

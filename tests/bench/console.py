@@ -5,8 +5,6 @@ of its own, and one in five is prepaid. A screen's time is the slowest of three;
 Streams are watched after that, while one screen after another is asked for with no pause.
 """
 
-import asyncio
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,9 +19,12 @@ from proxy.directory.credentials import digest_of, fingerprint
 from proxy.directory.database import FILE_NAME, SqliteDatabase
 from proxy.directory.entries import Entries, StoredGrant, StoredKey, StoredTenant
 from proxy.ledger.sums import DAY_MS
-from tests.bench.ledger import CHUNK_SECONDS, DAYS, chunk_gaps, generate, spread
+from tests.bench.contenders import upstream_server
+from tests.bench.delays import chunk_delays, spread
+from tests.bench.ledger import DAYS, generate
+from tests.bench.load import key_of
 from tests.bench.report import table
-from tests.support import Proxy, UpstreamProcess
+from tests.support import Proxy
 from tests.support.management import ADMIN_KEYS, OWNER
 from tests.support.pages import Visitor
 
@@ -52,7 +53,7 @@ def enrol(data_dir: Path, count: int) -> None:
         for first in range(0, count, TENANTS_A_STEP):
             entries = []
             for number in range(first, min(first + TENANTS_A_STEP, count)):
-                name, digest, is_prepaid = f"tenant-{number}", digest_of(f"sk-{number}"), number % 5 == 0
+                name, digest, is_prepaid = f"tenant-{number}", digest_of(key_of(number)), number % 5 == 0
                 own = {"tenant": name, "created_ms": 1}
                 settings = {"plan": "usual", "prepaid": is_prepaid, "limits": {"cost_per_month": str(1000 + number)}}
                 entries.append(StoredTenant(name=name, settings=settings, **own))
@@ -67,7 +68,7 @@ def enrol(data_dir: Path, count: int) -> None:
 def look_at_all(proxy: Proxy) -> dict[str, float]:
     visitors = {
         "console": Visitor(f"{proxy.admin_url}/console/", OWNER),
-        "portal": Visitor(f"{proxy.url}/portal/", "sk-0"),
+        "portal": Visitor(f"{proxy.url}/portal/", key_of(0)),
     }
     times = {}
     for site, addresses in screens(time.strftime("%Y-%m", time.gmtime())).items():
@@ -80,9 +81,9 @@ def look_at_all(proxy: Proxy) -> dict[str, float]:
 
 
 def measure(folder: Path, zone: str, seconds: float) -> Iterator[tuple[str, str, str]]:
-    with UpstreamProcess(folder / "upstream", output_tokens=100_000, chunk_delay=CHUNK_SECONDS) as upstream:
+    with upstream_server(folder / "upstream") as upstream:
         config = {
-            "upstreams": [upstream.entry()],
+            "upstreams": [{"name": "gpu", "url": upstream.url}],
             "admin_keys": ADMIN_KEYS,
             "plans": {"usual": {"limits": {"requests_per_minute": 10**6}}},
             "tenants": {},
@@ -95,17 +96,13 @@ def measure(folder: Path, zone: str, seconds: float) -> Iterator[tuple[str, str,
                 slowest = max(each[address] for each in rounds)
                 yield f"{address}, ms", f"{slowest * 1000:.0f}", verdict(slowest < MOST_SECONDS)
 
-            proxy.chat("sk-1", max_tokens=1)  # the upstream loads its tokenizer
             seconds = max(seconds, 1.5 * sum(rounds[-1].values()))  # long enough for every screen
-            calm = asyncio.run(chunk_gaps(proxy.url, seconds, "sk-1"))
-            yield "Gap between chunks, ms (median / p99 / max)", spread(calm), ""
-            watching, began = thread.submit(asyncio.run, chunk_gaps(proxy.url, seconds, "sk-1")), time.perf_counter()
-            while time.perf_counter() < began + seconds:
+            yield "A chunk's delay, ms (median / p99 / max)", spread(chunk_delays(proxy, upstream, seconds, 1)), ""
+            watching = thread.submit(chunk_delays, proxy, upstream, seconds, 1)
+            while not watching.done():
                 look_at_all(proxy)
             busy = watching.result()
-            yield "The same, while screens are drawn", spread(busy), ""
-            delay_ms = (max(busy) - statistics.median(calm)) * 1000
-            yield "The longest delay of a chunk, ms", f"{delay_ms:.1f}", verdict(delay_ms < MOST_DELAY_MS)
+            yield "The same, while screens are drawn", spread(busy), verdict(max(busy) * 1000 < MOST_DELAY_MS)
 
 
 def verdict(is_met: bool) -> str:

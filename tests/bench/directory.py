@@ -3,7 +3,6 @@
 Two replicas share a PostgreSQL. Each tenant is stored, with one key. Changes go to the first replica one after another.
 """
 
-import asyncio
 import statistics
 import tempfile
 import time
@@ -20,9 +19,11 @@ from proxy.directory import Author, Change, changes
 from proxy.directory.credentials import digest_of, fingerprint
 from proxy.directory.database import PostgresDatabase
 from proxy.directory.entries import Entries, StoredKey, StoredTenant
-from tests.bench.ledger import CHUNK_SECONDS, chunk_gaps, spread
+from tests.bench.contenders import upstream_server
+from tests.bench.delays import chunk_delays, spread
+from tests.bench.load import key_of
 from tests.bench.report import table
-from tests.support import PostgresServer, Proxy, UpstreamProcess, eventually
+from tests.support import PostgresServer, Proxy, eventually
 from tests.support.management import ADMIN_KEYS, Manager
 
 REVOCATIONS = 20
@@ -34,7 +35,7 @@ def fill(url: str, count: int) -> None:
         for first in range(0, count, TENANTS_A_STEP):
             entries = []
             for number in range(first, min(first + TENANTS_A_STEP, count)):
-                name, digest = f"t{number}", digest_of(f"sk-{number}")
+                name, digest = f"t{number}", digest_of(key_of(number))
                 settings = {"limits": {"requests_per_minute": 10**6}}
                 entries.append(StoredTenant(name=name, tenant=name, created_ms=1, settings=settings))
                 entries.append(
@@ -54,7 +55,7 @@ def keep_changing(manage: Manager, seconds: float) -> list[float]:
 
 
 def until_refused(manage: Manager, other: Proxy, number: int) -> float:
-    key = f"sk-{number}"
+    key = key_of(number)
     assert other.get("/v1/models", key).status == 200
     time.sleep(number * 0.011)  # to meet the other replica at every phase of its polling
     began = time.perf_counter()
@@ -65,8 +66,9 @@ def until_refused(manage: Manager, other: Proxy, number: int) -> float:
 
 def measure(folder: Path, url: str, count: int, seconds: float) -> Iterator[tuple[str, str]]:
     fill(url, count)
-    with UpstreamProcess(folder / "upstream", output_tokens=100_000, chunk_delay=CHUNK_SECONDS) as upstream:
-        config = {"upstreams": [upstream.entry()], "ledger": {"postgres": url}, "admin_keys": ADMIN_KEYS, "tenants": {}}
+    with upstream_server(folder / "upstream") as upstream:
+        upstreams = [{"name": "gpu", "url": upstream.url}]
+        config = {"upstreams": upstreams, "ledger": {"postgres": url}, "admin_keys": ADMIN_KEYS, "tenants": {}}
         with Proxy(folder / "first", config) as first, Proxy(folder / "second", config) as second:
             manage, process = Manager(first), psutil.Process(first.pid)
             before = sum(process.cpu_times()[:2])
@@ -75,16 +77,12 @@ def measure(folder: Path, url: str, count: int, seconds: float) -> Iterator[tupl
             yield "Its CPU, ms", f"{(sum(process.cpu_times()[:2]) - before) / len(times) * 1000:.1f}"
             delays = [until_refused(manage, second, number) for number in range(REVOCATIONS)]
             yield "Until the other replica refuses a key, ms (median / p99 / max)", spread(delays)
-            first.chat("sk-45", max_tokens=1)  # the upstream loads its tokenizer
-            yield (
-                "Gap between chunks, ms (median / p99 / max)",
-                spread(asyncio.run(chunk_gaps(first.url, seconds, "sk-45"))),
-            )
+            yield "A chunk's delay, ms (median / p99 / max)", spread(chunk_delays(first, upstream, seconds, 45))
             with ThreadPoolExecutor(1) as thread:
                 changing = thread.submit(keep_changing, manage, seconds)
-                gaps = asyncio.run(chunk_gaps(first.url, seconds, "sk-45"))
+                delays = chunk_delays(first, upstream, seconds, 45)
                 changing.result()
-            yield "The same, during changes", spread(gaps)
+            yield "The same, during changes", spread(delays)
             pages = timeit.repeat(lambda: manage("GET", "tenants"), number=1, repeat=2)
             yield "A page of tenants, ms (after a change / again)", " / ".join(f"{each * 1000:.0f}" for each in pages)
             yield "A replica's memory, MB", f"{process.memory_info().rss / 1e6:.0f}"

@@ -11,11 +11,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-import aiohttp
 import click
 import psutil
 
@@ -24,13 +23,14 @@ from proxy.directory import Directory
 from proxy.ledger import Selection, file, upkeep
 from proxy.ledger.rows import RECORD_COLUMNS
 from proxy.ledger.sums import DAY_MS
+from tests.bench.contenders import upstream_server
+from tests.bench.delays import chunk_delays, spread
 from tests.ledger.making import ms, record, running, settings, snapshot
-from tests.support import Proxy, UpstreamProcess, run_tallygate
+from tests.support import Proxy, run_tallygate
 from tests.support.proxy import TALLYGATE, environment
 
 MONTH, MONTH_MS, DAYS = "2026-04", ms("2026-04-01T00:00Z"), 30
 TENANTS, USERS = 1000, 10
-STREAMS, CHUNK_SECONDS = 50, 0.02
 WRITES_A_SECOND = 2000
 ROWS_A_STEP = 200_000
 TOO_SOON = "the export ended too soon to say"
@@ -105,50 +105,23 @@ def time_totals(folder: Path, zone: str, *period: str) -> tuple[float, int]:
     return min(times), sum(row["requests"] for row in json.loads(done.stdout))
 
 
-def spread(seconds: list[float]) -> str:
-    ordered = sorted(seconds)
-    return " / ".join(f"{ordered[int(part * (len(ordered) - 1))] * 1000:.1f}" for part in (0.5, 0.99, 1))
-
-
-async def chunk_gaps(url: str, seconds: float, key: str = "sk-any") -> list[float]:
-    gaps: list[float] = []
-
-    async def stream(session: aiohttp.ClientSession) -> None:
-        body = {"model": "smol", "stream": True, "messages": [{"role": "user", "content": "Go on."}]}
-        async with session.post(f"{url}/v1/chat/completions", json=body) as response:
-            response.raise_for_status()
-            last = None
-            async for line in response.content:
-                if line.startswith(b"data:"):
-                    now = time.perf_counter()
-                    gaps.extend([now - last] if last else [])
-                    last = now
-
-    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {key}"}) as session:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await asyncio.gather(*(stream(session) for _ in range(STREAMS)))
-    return gaps
-
-
 def measure_export(folder: Path, count: int, seconds: float, export_seconds: float) -> Iterator[tuple[str, str]]:
-    upstream = UpstreamProcess(folder / "upstream", output_tokens=100_000, chunk_delay=CHUNK_SECONDS)
-    with upstream, Proxy(folder, {"upstreams": [upstream.entry()]}) as proxy:
-        proxy.chat(max_tokens=1)  # the upstream loads its tokenizer
-        yield "Gap between chunks, ms (median / p99 / max)", spread(asyncio.run(chunk_gaps(proxy.url, seconds)))
+    upstream = upstream_server(folder / "upstream")
+    with upstream, Proxy(folder, {"upstreams": [{"name": "gpu", "url": upstream.url}]}) as proxy:
+        yield "A chunk's delay, ms (median / p99 / max)", spread(chunk_delays(proxy, upstream, seconds))
         command = [*TALLYGATE, "usage", "-c", proxy.config_path, "--records", "--format=jsonl", "--period", MONTH]
         began = time.perf_counter()
         with (
             subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as export,
             subprocess.Popen(["wc", "-l"], stdin=export.stdout, stdout=subprocess.PIPE) as counter,
         ):
-            gaps = asyncio.run(chunk_gaps(proxy.url, seconds))
+            delays = chunk_delays(proxy, upstream, seconds)
             peak = peak_memory(export, until=began + export_seconds)
             whole = export.poll() is not None
             export.terminate()
             exported, elapsed = int(counter.stdout.read()), time.perf_counter() - began
             assert not whole or (export.returncode, exported) == (0, count)
-    yield "The same, during an export", spread(gaps) if peak else TOO_SOON
+    yield "The same, during an export", spread(delays) if peak else TOO_SOON
     yield "Export to JSON Lines", f"{exported:,} records in {elapsed:.0f} s{'' if whole else ', then stopped'}"
     yield "Its peak memory, MB", f"{peak / 1e6:.0f}" if peak else TOO_SOON
 

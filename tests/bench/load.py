@@ -7,7 +7,7 @@ import random
 import re
 import struct
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from tests.bench.upstream import BYTES_A_PROMPT_TOKEN
 PROSE = "The harbour lay still in the morning light, and the boats that had gone out were on their way home. "
 CREATED = re.compile(rb'"created":(\d+)')
 PATIENCE = 120
+AFTERMATH = 0.2  # what a contender does once it has answered, such as writing its ledger, is part of its cost
 
 
 class BadAnswer(Exception):
@@ -150,14 +151,16 @@ class Client(Messages):
 
 
 class Witness(Client):
-    """Keeps the longest time, in seconds, that a chunk has taken from the upstream to here."""
+    """Keeps the time, in seconds, that each chunk has taken from the upstream to here."""
 
-    longest = 0.0
+    def send(self, request: bytes) -> None:
+        self.delays: list[float] = []
+        super().send(request)
 
     def on_body(self, piece: bytes) -> None:
         super().on_body(piece)
         if created := CREATED.search(piece):
-            self.longest = max(self.longest, time.monotonic() - int(created[1]) / 1e6)
+            self.delays.append(time.monotonic() - int(created[1]) / 1e6)
 
 
 @asynccontextmanager
@@ -201,13 +204,22 @@ async def back_to_back(clients: Sequence[Client], chat: Chat, requests: Iterator
     return sum(await asyncio.gather(*map(one, clients)))
 
 
-async def opened(clients: Sequence[Client], chat: Chat) -> None:
+async def opened(clients: Sequence[Client], chat: Chat, tenant: int = 0) -> None:
     """Starts a stream on each connection, and returns when each has a token or has ended."""
-    request = chat.request()
+    request = chat.request(tenant)
     for client in clients:
         client.send(request)
     for client in clients:
         await asyncio.wait([client.first_token, client.done], return_when=asyncio.FIRST_COMPLETED)
+
+
+async def delays_during(witnesses: Sequence[Witness], disturbance: Awaitable[object]) -> list[float]:
+    await asyncio.sleep(0.1)  # opening the streams is not what is measured
+    for witness in witnesses:
+        witness.delays.clear()
+    await disturbance
+    await asyncio.sleep(AFTERMATH)
+    return [delay for witness in witnesses for delay in witness.delays]
 
 
 async def first_token_seconds(client: Client, chat: Chat, request: bytes) -> float:

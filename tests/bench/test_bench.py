@@ -74,4 +74,4 @@ def test_the_consoles_benchmark_draws_every_screen():
     small = ["--tenants", "50", "--records", "5000", "--time-zone", "UTC", "--seconds", "1"]
     command = [sys.executable, "-m", "tests.bench.console", *small]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "The longest delay of a chunk" in done.stdout, done.stderr
+    assert done.returncode == 0 and "while screens are drawn" in done.stdout, done.stderr

@@ -23,7 +23,6 @@ Rounds = AsyncIterator[tuple[float, ...]]
 
 PLAIN = Chat(chunks=50, stream=False)
 WARM_UP = 0.3
-AFTERMATH = 0.2  # what a contender does once it has answered, such as writing its ledger, is part of its cost
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Effort:
 async def cpu_seconds_for(running: Running, work: Awaitable[object]) -> tuple[float, object]:
     before = running.cpu_seconds()
     result = await work
-    await asyncio.sleep(AFTERMATH)
+    await asyncio.sleep(load.AFTERMATH)
     return running.cpu_seconds() - before, result
 
 
@@ -172,12 +171,7 @@ async def longest_delay(contender: Contender, running: Running, disturbance: Awa
     chat = Chat(chunks=0, gap_ms=5)
     async with connections(running.port, 10, Witness) as witnesses:
         await load.opened(witnesses, chat)
-        await asyncio.sleep(0.1)
-        for witness in witnesses:
-            witness.longest = 0
-        await disturbance
-        await asyncio.sleep(AFTERMATH)
-        longest = max(witness.longest for witness in witnesses)
+        longest = max(await load.delays_during(witnesses, disturbance))
         await release_streams(contender)
         await asyncio.gather(*(witness.finish(chat) for witness in witnesses))
     return longest * 1000
