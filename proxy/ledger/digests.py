@@ -69,9 +69,11 @@ def digests(stores: Sequence[Store], selections: Sequence[Selection]) -> dict[st
             found[tenant[1]].add(lines[first:end])
             first = end
 
+    # Found beforehand: a query between two steps would wait for the GIL, and the threads would then take turns.
+    steps = [step for selection in selections for step in _steps(stores, selection)]
     with ThreadPoolExecutor(1, thread_name_prefix="digest") as thread:  # while the database writes the next lines
         adding = thread.submit(add, [])
-        for step in (step for selection in selections for step in _steps(stores, selection)):
+        for step in steps:
             texts = [_text(store, step) for store in stores]
             adding.result()
             adding = thread.submit(add, texts)
