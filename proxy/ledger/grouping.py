@@ -83,7 +83,7 @@ def _from_totals(store: Totalled, period: str, selection: Selection, by: Sequenc
     if DETAILS.keys().isdisjoint([*by, *selection.only]):
         yield Subquery(store, store.totals, period, sums.SUM_TOTALS)
         return
-    yield Subquery(store, store.detail_totals, period, sums.SUM_TOTALS)
+    yield Subquery(store, store.late_totals if selection.only_late else store.detail_totals, period, sums.SUM_TOTALS)
     if all("" in names for column, names in selection.only.items() if column in DETAILS):
         yield Subquery(store, store.totals, period, sums.SUM_TOTALS, without_details=True)
         yield Subquery(store, store.detail_totals, period, sums.SUBTRACT_TOTALS, without_details=True)

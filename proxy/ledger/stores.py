@@ -70,6 +70,7 @@ class Store:
 class Totalled(Store):
     totals: str
     detail_totals: str
+    late_totals: str  # the rows of `detail_totals` that have a `late_for`, and perhaps the others
     credit_totals: str
 
     @cached_property
@@ -85,7 +86,7 @@ class Totalled(Store):
 
 class InArchive(Totalled):
     records, audits, totals, detail_totals = "records", "audits", "totals", "detail_totals"
-    credit_totals = "credit_totals"
+    credit_totals, late_totals = "credit_totals", "detail_totals"
     each_tag = "regexp_split_to_table(tags, ',') AS split (value)"
     bytewise = ' COLLATE "C"'
     whole_cost = "cost_millions::numeric * 1000000000000000000 + cost_millis * 1000000000 + cost_picos"
@@ -123,6 +124,8 @@ class InFile(_InSqlite, Totalled):
     audits = "audits"
     totals = f"(SELECT *, {_ORIGIN} FROM totals)"
     detail_totals = f"(SELECT *, {_ORIGIN} FROM detail_totals)"
+    # Left to itself, SQLite prefers the primary key, and reads every month's rows to find these few.
+    late_totals = f"(SELECT *, {_ORIGIN} FROM detail_totals INDEXED BY detail_totals_by_late_for WHERE late_for <> '')"
     credit_totals = f"(SELECT *, {_ORIGIN} FROM credit_totals)"
 
     def __init__(self, db: sqlite3.Connection) -> None:

@@ -34,3 +34,17 @@ def test_sizes_are_the_totals(tmp_path, url, only):
         name: (each.requests, each.prompt_tokens + each.completion_tokens, pytest.approx(each.cost_picos / 10**12))
         for (name,), each in exact.items()
     }
+
+
+def test_late_records_are_found_without_reading_the_totals_of_the_others(tmp_path):
+    def steps(tenants):
+        folder, taken = tmp_path / str(tenants), []
+        fill(folder, [record(tenant=f"t{n}", user="ann", time_ms=START + n % 2 * DAY_MS) for n in range(tenants)])
+        total_up(folder)
+        late = Selection(0, START + 31 * DAY_MS, {"late_for": ["2026-04"]})
+        with snapshot(folder) as now:
+            now._totalled._db.set_progress_handler(lambda: taken.append(1), 1)
+            assert now.totals(late) == now.tenant_sizes(late) == {}
+        return len(taken)
+
+    assert steps(500) == steps(2)
