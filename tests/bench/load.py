@@ -7,7 +7,7 @@ import random
 import re
 import struct
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -211,15 +211,6 @@ async def opened(clients: Sequence[Client], chat: Chat, tenant: int = 0) -> None
         client.send(request)
     for client in clients:
         await asyncio.wait([client.first_token, client.done], return_when=asyncio.FIRST_COMPLETED)
-
-
-async def delays_during(witnesses: Sequence[Witness], disturbance: Awaitable[object]) -> list[float]:
-    await asyncio.sleep(0.1)  # opening the streams is not what is measured
-    for witness in witnesses:
-        witness.delays.clear()
-    await disturbance
-    await asyncio.sleep(AFTERMATH)
-    return [delay for witness in witnesses for delay in witness.delays]
 
 
 async def first_token_seconds(client: Client, chat: Chat, request: bytes) -> float:

@@ -14,7 +14,8 @@ from http.client import HTTPResponse
 
 from tests.bench import load
 from tests.bench.contenders import Contender, Running
-from tests.bench.load import AgentTurn, BadAnswer, Chat, Witness, connections
+from tests.bench.delays import delays_during, release_streams
+from tests.bench.load import AgentTurn, BadAnswer, Chat, connections
 from tests.bench.streams import WORD, Api, Chunks, OllamaLines
 from tests.support import fetch
 from tests.support.management import Manager
@@ -131,10 +132,6 @@ async def first_token_delay(contender: Contender, effort: Effort) -> Rounds:
             yield (await median_added(running, effort.of(150)) * 1e6,)
 
 
-async def release_streams(contender: Contender) -> None:
-    await asyncio.to_thread(fetch, f"{contender.upstream.url}/release")
-
-
 async def open_streams(contender: Contender, effort: Effort) -> Rounds:
     """Each round has a new process, since memory that was freed is seldom given back."""
     chat = Chat(chunks=0, gap_ms=2000)
@@ -150,7 +147,7 @@ async def open_streams(contender: Contender, effort: Effort) -> Rounds:
                 await asyncio.sleep(chat.gap_ms / 1000 + 0.5)
                 grown = running.resident_bytes() - before
                 output = sum(piece.count(WORD) for client in clients for piece in client.pieces) * len(WORD)
-                await release_streams(contender)
+                await release_streams(contender.upstream)
                 endings = await asyncio.gather(*(client.finish(chat) for client in clients), return_exceptions=True)
         if failures := [ending for ending in endings if ending is not None]:
             print(f"The first stream of {contender.name} to fail: {failures[0]}", file=sys.stderr)
@@ -168,13 +165,7 @@ def ask_blocking(port: int, chat: Chat, request: bytes) -> None:
 
 async def longest_delay(contender: Contender, running: Running, disturbance: Awaitable[object]) -> float:
     """In milliseconds, over ten streams that each have a chunk every 5 ms."""
-    chat = Chat(chunks=0, gap_ms=5)
-    async with connections(running.port, 10, Witness) as witnesses:
-        await load.opened(witnesses, chat)
-        longest = max(await load.delays_during(witnesses, disturbance))
-        await release_streams(contender)
-        await asyncio.gather(*(witness.finish(chat) for witness in witnesses))
-    return longest * 1000
+    return max(await delays_during(disturbance, running.port, contender.upstream, streams=10, gap_ms=5)) * 1000
 
 
 async def stalls(contender: Contender, effort: Effort) -> Rounds:
